@@ -1,0 +1,135 @@
+"""The steps of DeepSpeed's set-up and loading that dsquant joins. Other jobs pass through."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dsquant import kernels, log
+from dsquant.deepspeed import internals, named
+from dsquant.deepspeed.refusals import refuse_unsupported
+from dsquant.errors import CheckpointError, ConfigError
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.memory import format_bytes
+
+Method = Callable[..., Any]
+
+
+@functools.cache
+def install() -> None:
+    internals.check_version()
+    internals.wrap("check", _check)
+    internals.wrap("knows_name", _knows_name)
+    internals.wrap("build_by_name", _build_by_name)
+    internals.wrap("set_up", _set_up)
+    internals.wrap("load", _load)
+
+
+def _named_in_config(engine: Any) -> bool:
+    return named.is_ours(internals.parsed_config(engine).optimizer_name)
+
+
+def _check(original: Method, engine: Any) -> None:
+    """This runs before the engine casts, moves or partitions the model."""
+    if "dsquant" in engine.config:
+        raise ConfigError(
+            'this version reads no "dsquant" block. Name the optimizer instead: '
+            '"optimizer": {"type": "DSQuantAdamW", "params": {"bits": 8}}'
+        )
+    if _named_in_config(engine):
+        named.check(engine.config["optimizer"])
+    client = engine.client_optimizer
+    _check_client(engine, client if isinstance(client, torch.optim.Optimizer) else None)
+    original(engine)
+
+
+def _check_client(engine: Any, client: torch.optim.Optimizer | None) -> None:
+    if isinstance(client, QuantizedOptimizer) or _named_in_config(engine):
+        if client is not None and not isinstance(client, QuantizedOptimizer):
+            raise ConfigError(
+                f"the config names {engine.config['optimizer']['type']}, but the "
+                f"{type(client).__name__} passed to deepspeed.initialize would replace it and "
+                "leave the state unquantized. Remove one of the two."
+            )
+        makes_masters = engine.zero_optimization() or engine.get_data_types()[0] != torch.float32
+        if client is not None and any(client.state.values()) and makes_masters:
+            raise ConfigError(
+                "the optimizer passed to deepspeed.initialize already has state, which DeepSpeed "
+                "would drop. Pass a new one, and resume with engine.load_checkpoint."
+            )
+        refuse_unsupported(engine)
+
+
+def _knows_name(original: Method, engine: Any, name: str) -> bool:
+    return named.is_ours(name) or original(engine, name)
+
+
+def _build_by_name(original: Method, engine: Any, parameters: Any) -> Any:
+    if not _named_in_config(engine):
+        return original(engine, parameters)
+    optimizer = named.build(engine.config["optimizer"], parameters)
+    internals.vouch_for(engine, optimizer)
+    return optimizer
+
+
+def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None:
+    if callable(client) and not isinstance(client, torch.optim.Optimizer):
+        client = client(parameters)
+        _check_client(engine, client)
+    if isinstance(client, QuantizedOptimizer):
+        internals.vouch_for(engine, client)
+    original(engine, client, parameters)
+    if isinstance(engine.basic_optimizer, QuantizedOptimizer):
+        _adopt_masters(engine, engine.basic_optimizer)
+        _keep_views_current(engine.optimizer, engine.basic_optimizer)
+
+
+def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
+    """Give each master tensor its own noise, and say what the state will take."""
+    rank, ranks = internals.partition(engine)
+    size = elements = float32_size = 0
+    backends = set()
+    for position, (group, master) in enumerate(internals.masters(engine)):
+        optimizer._adopt(master, (group, position, rank), ranks)
+        placement = optimizer._place(master, optimizer.param_groups[group]["bits"])
+        size += sum(placement.layout.nbytes(codec) for codec in placement.codecs)
+        elements += master.numel()
+        float32_size += 4 * master.numel() * len(placement.codecs)
+        backends.add(kernels.backend_for(master.device).NAME)
+    if engine.global_rank == 0 and elements:
+        bits = "/".join(map(str, sorted({group["bits"] for group in optimizer.param_groups})))
+        log.announce(
+            f"{bits}-bit {type(optimizer).__name__} state takes {format_bytes(size)} on this rank "
+            f"({size / elements:.2f} bytes per parameter) against {format_bytes(float32_size)} "
+            f"in fp32; backend: {', '.join(sorted(backends))}"
+        )
+
+
+def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> None:
+    """A step replaces the moments that it converts, and ZeRO's slices must follow."""
+    wrapper_ref = weakref.ref(wrapper)
+    seen: list[weakref.ref[torch.Tensor]] = []
+
+    def after_step(stepped: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        moments = [
+            v for state in stepped.state.values() for v in state.values() if torch.is_tensor(v)
+        ]
+        if [id(ref()) for ref in seen] != list(map(id, moments)):
+            seen[:] = map(weakref.ref, moments)
+            internals.forget_state_views(wrapper_ref())
+
+    if wrapper is not optimizer:
+        optimizer.register_step_post_hook(after_step)
+
+
+def _load(original: Method, engine: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(engine, load_dir, *args, **kwargs)
+    except CheckpointError as error:
+        internals.recover_from_failed_load(engine)
+        raise CheckpointError(
+            f"cannot resume from {load_dir} on rank {engine.global_rank}: {error}. DeepSpeed may "
+            "have replaced the model's weights already, so load a checkpoint again before training."
+        ) from error

@@ -1,0 +1,102 @@
+"""Every use of a DeepSpeed name that is not public. The tests reach each on a real engine."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+from deepspeed.utils import bwc
+from packaging.specifiers import SpecifierSet
+
+from dsquant.errors import UnsupportedError
+
+SUPPORTED_VERSIONS = ">=0.20.3,<0.21"
+
+# The engine's methods that hooks.py wraps, by what they do.
+METHODS = {
+    "check": "_do_sanity_check",
+    "knows_name": "_is_supported_optimizer",
+    "build_by_name": "_configure_basic_optimizer",
+    "set_up": "_configure_optimizer",
+    "load": "load_checkpoint",
+}
+
+
+def check_version(version: str = deepspeed.__version__) -> None:
+    if not SpecifierSet(SUPPORTED_VERSIONS).contains(version, prereleases=True):
+        raise UnsupportedError(
+            f"dsquant works with DeepSpeed {SUPPORTED_VERSIONS}, and {version} is installed. "
+            f"Run: pip install 'deepspeed{SUPPORTED_VERSIONS}'"
+        )
+
+
+def wrap(role: str, wrapper: Callable[..., Any]) -> None:
+    """Route an engine method through wrapper(original, engine, *args, **kwargs)."""
+    original = getattr(DeepSpeedEngine, METHODS[role])
+
+    @functools.wraps(original)
+    def method(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, engine, *args, **kwargs)
+
+    setattr(DeepSpeedEngine, METHODS[role], method)
+
+
+def parsed_config(engine: Any) -> Any:
+    return engine._config
+
+
+def vouch_for(engine: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Spare the user the two flags that DeepSpeed asks of an optimizer that it does not know."""
+    engine._config.zero_force_ds_cpu_optimizer = False
+    if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
+        ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
+
+
+def model_parallel_size(mpu: Any) -> int:
+    if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses, whose ranks hold whole replicas
+        return 1
+    tensor = bwc.bwc_tensor_model_parallel_world_size(mpu)
+    return int(tensor * bwc.bwc_pipeline_parallel_world_size(mpu))
+
+
+def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor]]:
+    """The tensors that the optimizer will step, each with the number of its group."""
+    wrapper = engine.optimizer
+    if engine.zero_optimization_partition_weights():
+        for sub_group, flat in enumerate(wrapper.fp32_partitioned_groups_flat):
+            yield wrapper.sub_group_to_group_id[sub_group], flat
+    else:
+        for number, group in enumerate(wrapper.param_groups):
+            yield from ((number, param) for param in group["params"] if _trains(engine, param))
+
+
+def _trains(engine: Any, param: torch.Tensor) -> bool:
+    return bool(param.requires_grad or engine.zero_optimization())
+
+
+def partition(engine: Any) -> tuple[int, int]:
+    """This rank's number among those that share out the state, and how many they are."""
+    if not engine.zero_optimization():
+        return 0, 1
+    group = engine.optimizer.dp_process_group
+    return deepspeed.comm.get_rank(group), deepspeed.comm.get_world_size(group)
+
+
+def forget_state_views(wrapper: Any) -> None:
+    """Have stages 1 and 2 slice the state again, for safe_get and safe_set, after this step."""
+    if hasattr(wrapper, "_hp_optimizer_states_linked"):
+        wrapper._hp_optimizer_states_linked = False
+
+
+def recover_from_failed_load(engine: Any) -> None:
+    """Stage 3 fills the groups for a load, and after an error would step and load them twice."""
+    if engine.zero_optimization_partition_weights():
+        engine.optimizer._clear_fp32_optimizer_param_groups()
+
+
+def skip_shared_memory_op() -> None:
+    """On CPUs, use gloo alone: the op takes a long build and leaves large files in /dev/shm."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

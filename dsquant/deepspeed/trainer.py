@@ -1,0 +1,93 @@
+"""The training recipe's engine, under DeepSpeed."""
+
+import copy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import hjson
+import pydantic
+import torch
+from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
+
+from dsquant.deepspeed import internals, named
+from dsquant.errors import CheckpointError, ConfigError
+from dsquant.textfiles import read_text
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """JSON as DeepSpeed reads it, with comments and trailing commas, in any Unicode encoding."""
+    try:
+        config = hjson.loads(read_text(path), object_pairs_hook=dict_raise_error_on_duplicate_keys)
+    except ConfigError:
+        raise
+    except (ValueError, IndexError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(config, dict) or not isinstance(config.get("optimizer"), dict):
+        raise ConfigError(f'{path} needs an "optimizer" block, such as {{"type": "DSQuantAdamW"}}')
+    if automatic := list(_automatic_keys(config)):
+        raise ConfigError(f'{path}: give numbers in place of "auto" for {", ".join(automatic)}')
+    return config
+
+
+def _automatic_keys(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in block.items():
+        if isinstance(value, dict):
+            yield from _automatic_keys(value, f"{prefix}{key}.")
+        elif value == "auto":
+            yield prefix + key
+
+
+def override(config: dict[str, Any], lr: float | None, bits: int | None) -> dict[str, Any]:
+    """The config with the command line's settings, checked as far as it can be without a model."""
+    config = copy.deepcopy(config)
+    block = config["optimizer"]
+    if named.is_ours(block.get("type")):
+        named.check(block)
+    elif bits is not None:
+        raise ConfigError(
+            f"--bits needs a DSQuant optimizer, and the config has {block.get('type')}"
+        )
+    settings = block["params"] = block.get("params") or {}
+    if bits is not None:
+        settings["bits"] = bits
+    if lr is not None:
+        settings["lr"] = lr
+        scheduler = config.get("scheduler") or {}
+        if "warmup_max_lr" in scheduler.get("params", {}):
+            scheduler["params"]["warmup_max_lr"] = lr
+        elif scheduler.get("type") in ("OneCycle", "LRRangeTest"):
+            raise ConfigError(f"--lr has no effect under {scheduler['type']}; edit the config")
+    return config
+
+
+def start_ranks() -> None:
+    internals.skip_shared_memory_op()
+    deepspeed.init_distributed(verbose=False)
+
+
+class DeepSpeedTrainer:
+    def __init__(self, model: torch.nn.Module, config: dict[str, Any]) -> None:
+        try:
+            self._engine, *_ = deepspeed.initialize(model=model, config=config)
+        except (AssertionError, pydantic.ValidationError) as error:
+            raise ConfigError(f"DeepSpeed refuses the config: {error}") from error
+        self.model: torch.nn.Module = self._engine
+        self.optimizer: torch.optim.Optimizer = self._engine.basic_optimizer
+        self.device: torch.device = self._engine.device
+        self.micro_batch_size: int = self._engine.train_micro_batch_size_per_gpu()
+        self.accumulation_steps: int = self._engine.gradient_accumulation_steps()
+
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
+        for micro_step in range(self.accumulation_steps):
+            self._engine.backward(loss_of(micro_step))
+            self._engine.step()
+
+    def save(self, folder: Path) -> None:
+        self._engine.save_checkpoint(folder.parent, folder.name, save_latest=False)
+
+    def load(self, folder: Path) -> None:
+        loaded, _ = self._engine.load_checkpoint(str(folder.parent), folder.name)
+        if loaded is None:
+            raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")

@@ -1,0 +1,72 @@
+"""The recipe's language model and its tokenizer."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from dsquant.errors import ConfigError
+
+_BYTES = 256
+_DOCUMENTS_PER_CALL = 1000
+
+
+class LanguageModel(NamedTuple):
+    module: torch.nn.Module
+    tokenize: Callable[[Sequence[str]], torch.Tensor]  # documents to one stream of tokens
+
+
+def small_llama(sequence_length: int) -> LanguageModel:
+    """About a million random weights, with bytes for tokens, so nothing is downloaded."""
+    config = transformers.LlamaConfig(
+        vocab_size=_BYTES,
+        hidden_size=128,
+        intermediate_size=384,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        max_position_embeddings=sequence_length,
+        use_cache=False,
+    )
+
+    def tokenize(documents: Sequence[str]) -> torch.Tensor:
+        return torch.frombuffer(bytearray("\n".join(documents).encode()), dtype=torch.uint8)
+
+    return LanguageModel(transformers.LlamaForCausalLM(config), tokenize)
+
+
+def pretrained(name: str, sequence_length: int) -> LanguageModel:
+    """A causal language model from the hub or a folder, in float32."""
+    transformers.logging.disable_progress_bar()
+    try:
+        options: dict[str, Any] = {"trust_remote_code": False}
+        module = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, **options
+        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot load the model {name!r}: {error}") from error
+    if not tokenizer("text", add_special_tokens=False).input_ids:
+        raise ConfigError(f"the model {name!r} comes without a tokenizer")
+    positions = getattr(module.config, "max_position_embeddings", sequence_length)
+    if sequence_length > positions:
+        raise ConfigError(f"--sequence-length {sequence_length} exceeds the {positions} of {name}")
+    module.config.use_cache = False
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def joined(documents: Iterable[list[int]]) -> torch.Tensor:
+        tokens = itertools.chain.from_iterable(ids + end for ids in documents)
+        return torch.tensor(list(tokens), dtype=torch.int32)
+
+    def tokenize(documents: Sequence[str]) -> torch.Tensor:
+        starts = range(0, len(documents), _DOCUMENTS_PER_CALL)
+        batches = (list(documents[start : start + _DOCUMENTS_PER_CALL]) for start in starts)
+        return torch.cat([joined(tokenizer(batch, verbose=False).input_ids) for batch in batches])
+
+    return LanguageModel(module, tokenize)
+
+
+def next_token_loss(module: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    loss: torch.Tensor = module(input_ids=tokens, labels=tokens).loss
+    return loss

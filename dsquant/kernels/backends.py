@@ -1,0 +1,56 @@
+"""Which backend serves a device."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import cast
+
+import torch
+
+from dsquant.errors import ConfigError
+from dsquant.kernels import cpu, reference
+from dsquant.kernels.cpu.build import BuildError
+from dsquant.kernels.formats import Codec
+from dsquant.kernels.jobs import Backend
+
+_NATIVE = {"cpu": "cpu", "cuda": "triton"}
+
+
+def backend_for(device: torch.device) -> Backend:
+    return _choose(device.type, os.environ.get("DSQUANT_BACKEND", ""))
+
+
+@functools.cache
+def _choose(device_type: str, requested: str) -> Backend:
+    if requested not in ("", "reference", "triton"):
+        raise ConfigError(f"DSQUANT_BACKEND must be 'reference', 'triton' or unset: {requested!r}")
+    name = requested or _NATIVE.get(device_type)
+    if name == "reference":
+        return reference
+    if name == "cpu":
+        try:
+            cpu.codec_library(Codec(8, signed=True))
+        except BuildError as error:
+            return _fall_back(str(error), "Install g++ or clang++ with OpenMP, or name it in CXX.")
+        return cpu
+    if name == "triton":
+        if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise ConfigError(
+                "DSQUANT_BACKEND=triton takes CPU tensors only with TRITON_INTERPRET=1"
+            )
+        try:
+            return cast(Backend, importlib.import_module("dsquant.kernels.triton"))
+        except ImportError as error:
+            return _fall_back(str(error), "Install Triton 3.6 or later.")
+    return _fall_back(f"no kernel is written for {device_type!r} devices", "Use a CPU or CUDA.")
+
+
+def _fall_back(cause: str, cure: str) -> Backend:
+    warnings.warn(
+        f"dsquant is using its reference backend, which is many times slower: {cause}. {cure} "
+        "DSQUANT_BACKEND=reference silences this warning.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return reference

@@ -1,0 +1,94 @@
+"""The CPU backend: vectorized, threaded C++ behind a C ABI, one small library per variant."""
+
+import ctypes
+import functools
+from array import array
+from collections.abc import Sequence
+from ctypes import c_int, c_int64, c_uint32, c_void_p
+
+import torch
+
+from dsquant.kernels import formats, noise
+from dsquant.kernels.cpu import build
+from dsquant.kernels.formats import Codec, Encoded
+from dsquant.kernels.jobs import Job, Variant
+from dsquant.kernels.rules import Scalars
+
+NAME = "cpu"
+
+# The constants have one definition, in Python.
+_PRELUDE = f"""
+#include <cstdint>
+#include <tuple>
+constexpr int kLargestBlock = {formats.LARGEST_BLOCK};
+constexpr float kSmallestSignedScale = {formats.SMALLEST_SIGNED_SCALE.hex()};
+constexpr float kSmallestUnsigned = {formats.SMALLEST_UNSIGNED.hex()};
+constexpr uint32_t kIndexMultiplier = {noise.INDEX_MULTIPLIER};
+constexpr uint32_t kSeedMultiplier = {noise.SEED_MULTIPLIER};
+constexpr uint32_t kStreamMultipliers[] = {{{", ".join(map(str, noise.STREAM_MULTIPLIERS))}}};
+struct Scalars {{ float {", ".join(Scalars._fields)}; }};
+#include "codecs.h"
+#include "weights.h"
+"""
+
+
+def _codec_type(codec: Codec) -> str:
+    if not codec.quantized:
+        return "Plain"
+    if codec.signed:
+        return f"Signed<{codec.bits}, {codec.mantissa_bits}>"
+    return f"Unsigned<{codec.bits}, {codec.octaves}>"
+
+
+@functools.cache
+def codec_library(codec: Codec) -> ctypes.CDLL:
+    library = build.load(f'{_PRELUDE}using Codec = {_codec_type(codec)};\n#include "codec.cpp"\n')
+    for function in (library.quantize, library.dequantize):
+        function.argtypes = [c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int, c_int]
+        function.restype = None
+    return library
+
+
+@functools.cache
+def update_library(variant: Variant) -> ctypes.CDLL:
+    library = build.load(
+        f"{_PRELUDE}"
+        f"using Weight = {str(variant.weight_dtype).removeprefix('torch.')};\n"
+        f"using Grad = {str(variant.grad_dtype).removeprefix('torch.')};\n"
+        f"using Codecs = std::tuple<{', '.join(map(_codec_type, variant.codecs))}>;\n"
+        f"constexpr int kBlock = {variant.block_size};\n"
+        f"#define RULE {variant.rule.name}\n"
+        '#include "update.cpp"\n'
+    )
+    library.update.argtypes = [c_void_p, c_uint32, c_void_p, c_void_p, c_int64, c_int]
+    library.update.restype = None
+    return library
+
+
+def _codec_arguments(values: torch.Tensor, encoded: Encoded) -> tuple[int, ...]:
+    layout = encoded.layout
+    pointers = (values.data_ptr(), encoded.codes.data_ptr(), encoded.scales.data_ptr())
+    return (*pointers, layout.rows, layout.cols, layout.block_size, torch.get_num_threads())
+
+
+def quantize(values: torch.Tensor, out: Encoded) -> None:
+    codec_library(out.codec).quantize(*_codec_arguments(values, out))
+
+
+def dequantize(encoded: Encoded, out: torch.Tensor) -> None:
+    codec_library(encoded.codec).dequantize(*_codec_arguments(out, encoded))
+
+
+def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> None:
+    coefficients, table, starts = array("f", scalars), array("q"), array("q", [0])
+    for job in jobs:
+        table.extend(job.table_row())
+        starts.append(starts[-1] + job.layout.blocks)
+    update_library(variant).update(
+        coefficients.buffer_info()[0],
+        step_seed,
+        table.buffer_info()[0],
+        starts.buffer_info()[0],
+        len(jobs),
+        torch.get_num_threads(),
+    )

@@ -1,0 +1,58 @@
+// Walking a tensor's blocks, and sharing blocks between threads.
+#pragma once
+#include "simd.h"
+
+struct Block {
+  int64_t index, row, col, element;
+  int count;
+};
+
+struct Grid {
+  int64_t rows, cols;
+  int block;
+
+  int64_t blocks_per_row() const { return (cols + block - 1) / block; }
+  int64_t blocks() const { return rows * blocks_per_row(); }
+
+  template <class Codec>
+  INLINE int64_t code_offset(const Block& at) const {
+    return at.row * ((cols * Codec::kBits + 7) / 8) + at.col * Codec::kBits / 8;
+  }
+
+  template <class Visit>
+  INLINE void for_blocks(int64_t first, int64_t last, Visit visit) const {
+    int64_t row = first / blocks_per_row(), col = first % blocks_per_row() * block;
+    for (int64_t index = first; index < last; ++index) {
+      visit(Block{index, row, col, row * cols + col, int(lesser<int64_t>(block, cols - col))});
+      col += block;
+      if (col >= cols) col = 0, ++row;
+    }
+  }
+};
+
+INLINE int whole_runs(int count) { return (count + kRun - 1) / kRun * kRun; }
+
+// Stands in for a block that ends inside a run of vectors. Its zeros change no scale.
+struct Padded {
+  alignas(64) uint8_t bytes[kLargestBlock * sizeof(float)];
+  int used;
+
+  template <class T>
+  INLINE T* fill(T* source, int count, int bits = 8 * sizeof(T)) {
+    used = (count * bits + 7) / 8;
+    std::memcpy(bytes, source, used);
+    std::memset(bytes + used, 0, whole_runs(count) * bits / 8 - used);
+    return reinterpret_cast<T*>(bytes);
+  }
+
+  INLINE void drain(void* target) const { std::memcpy(target, bytes, used); }
+};
+
+// Hands out spans of blocks. No result depends on which thread takes which.
+template <class Work>
+void share_blocks(int64_t blocks, int block, int threads, Work work) {
+  constexpr int64_t kFewestElements = 1 << 14, kSpansPerThread = 16;
+  const int64_t span = greater(kFewestElements / block, blocks / (threads * kSpansPerThread));
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (blocks > span)
+  for (int64_t first = 0; first < blocks; first += span) work(first, lesser(first + span, blocks));
+}

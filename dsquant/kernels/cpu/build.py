@@ -1,0 +1,91 @@
+"""Compiles C++ kernels on first use, and caches them per source, compiler and processor."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from dsquant.errors import DSQuantError
+
+SOURCES = Path(__file__).parent
+
+# Without contraction every processor rounds alike, so replicas on unlike hosts stay identical.
+_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-shared", "-ffp-contract=off")
+
+
+class BuildError(DSQuantError, RuntimeError):
+    """The C++ kernels cannot be built or loaded on this machine."""
+
+
+class Toolchain(NamedTuple):
+    command: tuple[str, ...]
+    identity: str  # the predefined macros, which name the compiler and the processor's features
+
+
+def _run(command: tuple[str, ...], source: str) -> str:
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise BuildError(f"cannot run the compiler {command[0]!r}: {error}") from error
+    if done.returncode:
+        raise BuildError(f"`{shlex.join(command)}` failed: {done.stderr.strip()[-2000:]}")
+    return done.stdout
+
+
+@functools.cache
+def toolchain() -> Toolchain:
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")
+    compiler = shlex.split(os.environ.get("CXX") or found)
+    x86 = platform.machine() in ("x86_64", "AMD64")
+    native = "-march=native" if x86 else "-mcpu=native"
+    override = shlex.split(os.environ.get("DSQUANT_CXXFLAGS", ""))
+    command = (*compiler, *_FLAGS, "-fno-math-errno", "-fopenmp", *(override or [native]))
+    return Toolchain(command, _run((*command, "-dM", "-E", "-x", "c++", "-"), ""))
+
+
+@functools.cache
+def cache_folder() -> Path:
+    """The configured folder, or a private temporary one where that cannot be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(os.environ.get("DSQUANT_CACHE_DIR") or Path(home, "dsquant"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return Path(tempfile.mkdtemp(prefix="dsquant-"))
+    return folder
+
+
+def load(source: str) -> ctypes.CDLL:
+    """The library built from `source`, which may include the files beside this one."""
+    tools = toolchain()
+    files = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
+    inputs = [source, *tools.command, *sorted(tools.identity.splitlines())]
+    inputs += [file.read_text(encoding="utf-8") for file in files]
+    path = cache_folder() / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
+    try:
+        if not _is_intact(path):
+            # Ranks that start together each build their own copy. The rename is atomic, and
+            # unlike a lock it cannot be left behind by a killed job.
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+                built = Path(scratch, path.name)
+                _run((*tools.command, f"-I{SOURCES}", "-x", "c++", "-", "-o", str(built)), source)
+                code = built.read_bytes()
+                built.write_bytes(code + hashlib.sha256(code).digest())
+                built.replace(path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(f"cannot write or load a kernel in {path.parent}: {error}") from error
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a truncated library kills the process, so each one ends in its checksum."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]

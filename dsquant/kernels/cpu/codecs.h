@@ -1,0 +1,103 @@
+// One block of one moment, to and from float32. kernels/reference.py explains the arithmetic.
+//
+// Decoding: read_scales, then decode. Encoding: observe every value, write_scales, then encode.
+#pragma once
+#include "simd.h"
+
+constexpr uint32_t kNearest = 1u << 31;
+
+struct Plain {
+  static constexpr int kBits = 32, kScales = 0;
+  INLINE void read_scales(const float*) {}
+  INLINE Floats decode(const uint8_t* codes, int i) const { return load<Floats>(codes + 4 * i); }
+  INLINE void observe(Floats) {}
+  INLINE void write_scales(float*, float) {}
+  INLINE Ints encode(Floats values, Floats, Words) const { return to_bits(values); }
+  static INLINE void write_run(uint8_t* codes, int i, const Ints (&run)[kPack]) {
+    std::memcpy(codes + 4 * i, run, sizeof run);
+  }
+};
+
+template <int Bits, int MantissaBits>
+struct Signed {
+  static constexpr int kBits = Bits, kScales = 1, kDropped = 23 - MantissaBits;
+  static constexpr int32_t kTop = kOne + (((1 << (Bits - 1)) - 1) << kDropped);
+  static constexpr auto write_run = store_codes<Bits, true>;
+
+  float scale, inverse, scaled_slack;
+  Ints largest = {};
+
+  INLINE void read_scales(const float* scales) { scale = scales[0]; }
+
+  INLINE Floats decode(const uint8_t* packed, int i) const {
+    const Ints codes = load_codes<Bits, true>(packed, i);
+    const Floats level = to_float(kOne + (times_sign(codes, codes) << kDropped)) - 1.0f;
+    return to_float(to_bits(level * scale) | (codes & ~kMagnitude));
+  }
+
+  INLINE void observe(Floats values) { largest = greater(largest, magnitude_bits(values)); }
+
+  INLINE void write_scales(float* scales, float slack) {
+    const float most = to_float(largest_lane((Words)largest));
+    const bool alive = most >= kSmallestSignedScale;
+    scales[0] = scale = alive ? most / (to_float(kTop) - 1.0f) : 0.0f;
+    inverse = alive ? (1.0f + 0x1p-21f) / scale : 0.0f;
+    scaled_slack = slack * inverse;
+  }
+
+  INLINE Ints encode(Floats values, Floats denominator, Words random) const {
+    const Floats level = to_float(magnitude_bits(values)) * inverse + 1.0f;
+    const Words rounded = (Words)level + (random >> (32 - kDropped));
+    // Compared as unsigned, so that a NaN of either sign sets no limit.
+    const Words ceiling = (Words)(level + denominator * scaled_slack);
+    const Ints chosen = (Ints)lesser(lesser(rounded, ceiling), (Words)all_lanes(kTop));
+    return times_sign((chosen - kOne) >> kDropped, to_bits(values));
+  }
+};
+
+template <int Bits, int Octaves>
+struct Unsigned {
+  static constexpr int kBits = Bits, kScales = 2;
+  static constexpr auto write_run = store_codes<Bits, false>;
+
+  int32_t low, high, step;
+  float inverse;
+  Words largest = {};
+  Words largest_negated = {};  // finds the smallest value that is not zero
+
+  INLINE void read_scales(const float* scales) {
+    low = to_bits(scales[0]), high = to_bits(scales[1]);
+    step = uint32_t(high - low) / ((1 << Bits) - 2) + 1;
+  }
+
+  INLINE Floats decode(const uint8_t* packed, int i) const {
+    const Ints codes = load_codes<Bits, false>(packed, i);
+    return to_float(times_sign(lesser(codes * step + (low - step), all_lanes(high)), codes));
+  }
+
+  // Takes no negative zero: a rule yields none, and quantize removes them.
+  INLINE void observe(Floats values) {
+    largest = greater(largest, (Words)values);
+    largest_negated = greater(largest_negated, -(Words)values);
+  }
+
+  INLINE void write_scales(float* scales, float) {
+    const int32_t most = largest_lane(largest), least = -largest_lane(largest_negated);
+    const int32_t floor = most ? to_bits(kSmallestUnsigned) : 0, top = greater(most, floor);
+    const float range[] = {to_float(greater(least, greater(top - (Octaves << 23), floor))),
+                           to_float(top)};
+    std::memcpy(scales, range, sizeof range);
+    read_scales(range);
+    inverse = (1.0f - 0x1p-22f) / float(step);
+  }
+
+  INLINE Ints encode(Floats values, Floats, Words random) const {
+    const Ints raised = greater(to_bits(values), all_lanes(low));
+    const Floats position = __builtin_convertvector(raised - low, Floats) * inverse;
+    const Ints index = __builtin_convertvector(position, Ints), below = low + index * step;
+    const Floats gap = to_float(lesser(below + step, all_lanes(high))) - to_float(below);
+    const Floats uniform = to_float((Ints)(random >> 9) | kOne) - 1.0f;
+    const Ints minus_up = to_float(raised) - to_float(below) > uniform * gap;
+    return times_sign(index + 1 - minus_up, to_bits(values));
+  }
+};

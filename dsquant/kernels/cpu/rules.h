@@ -1,0 +1,27 @@
+// The update rules, a vector of elements at a time. They mirror kernels/reference.py.
+#pragma once
+#include "simd.h"
+
+struct Elements {
+  Floats weight, grad, moments[3], denominator;
+};
+
+INLINE void adamw(const Scalars& s, Elements& e) {
+  e.moments[0] += (e.grad - e.moments[0]) * s.rate1;
+  const Floats square = e.moments[1] * s.beta2 + e.grad * e.grad * s.rate2;
+  const Ints floor = lesser(magnitude_bits(e.grad), all_lanes(to_bits(kSmallestUnsigned)));
+  e.moments[1] = to_float(greater(to_bits(square), floor));
+  e.denominator = square_root(e.moments[1]) * s.unbias2 + s.eps;
+  e.weight = e.weight * s.decay - e.moments[0] * s.step1 / e.denominator;
+}
+
+INLINE void adam(const Scalars& s, Elements& e) {
+  e.grad += e.weight * s.l2;
+  adamw(s, e);
+}
+
+INLINE void ademamix(const Scalars& s, Elements& e) {
+  adamw(s, e);
+  e.moments[2] += (e.grad - e.moments[2]) * s.rate3;
+  e.weight -= e.moments[2] * s.step3 / e.denominator;
+}

@@ -1,0 +1,154 @@
+// Vectors of the processor's width, through the vector extensions of GCC and Clang.
+// Intrinsics appear only where the compilers' own code for the generic form is poor.
+#pragma once
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define USE_AVX2 (LANES == 8 && __AVX2__)
+#if USE_AVX2
+#include <immintrin.h>
+#endif
+
+constexpr int kLanes = LANES;
+constexpr int kPack = 4;  // vectors whose codes are packed together
+constexpr int kRun = kPack * kLanes;
+
+template <class T, int Lanes = kLanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+using Floats = VectorOf<float>::Type;
+using Ints = VectorOf<int32_t>::Type;
+using Words = VectorOf<uint32_t>::Type;
+
+constexpr int32_t kOne = 0x3F800000, kInfinity = 0x7F800000, kNan = 0x7FC00000;
+constexpr int32_t kMagnitude = 0x7FFFFFFF;
+
+template <class T>
+INLINE T load(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* address, T value) { std::memcpy(address, &value, sizeof value); }
+
+INLINE int32_t to_bits(float value) { return load<int32_t>(&value); }
+INLINE float to_float(int32_t bits) { return load<float>(&bits); }
+INLINE Ints to_bits(Floats values) { return (Ints)values; }
+INLINE Floats to_float(Ints bits) { return (Floats)bits; }
+INLINE Ints magnitude_bits(Floats values) { return to_bits(values) & kMagnitude; }
+
+template <class T>
+INLINE T lesser(T a, T b) { return a < b ? a : b; }
+
+template <class T>
+INLINE T greater(T a, T b) { return a > b ? a : b; }
+
+INLINE Ints all_lanes(int32_t value) { return Ints{} + value; }
+
+INLINE Words lane_numbers() {
+  Words numbers;
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+template <int Lanes = kLanes>
+INLINE uint32_t largest_lane(typename VectorOf<uint32_t, Lanes>::Type words) {
+  if constexpr (Lanes == 4) {
+    return greater(greater(words[0], words[1]), greater(words[2], words[3]));
+  } else {
+    using Half = typename VectorOf<uint32_t, Lanes / 2>::Type;
+    const char* bytes = reinterpret_cast<const char*>(&words);
+    return largest_lane<Lanes / 2>(greater(load<Half>(bytes), load<Half>(bytes + sizeof(Half))));
+  }
+}
+
+INLINE Floats square_root(Floats values) {
+#if USE_AVX2
+  return _mm256_sqrt_ps(values);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+#endif
+}
+
+// values * sign(signs)
+INLINE Ints times_sign(Ints values, Ints signs) {
+#if USE_AVX2
+  return (Ints)_mm256_sign_epi32((__m256i)values, (__m256i)signs);
+#else
+  return (signs < 0 ? -values : values) & (signs != 0);
+#endif
+}
+
+// One vector of 8-bit or 16-bit integers, widened.
+template <class T>
+INLINE Ints widen(const void* address) {
+#if USE_AVX2
+  if constexpr (sizeof(T) == 2) return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(address));
+  const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(address));
+  return (Ints)(T(-1) < 0 ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  return __builtin_convertvector(load<typename VectorOf<T>::Type>(address), Ints);
+#endif
+}
+
+INLINE void store_halves(uint16_t* address, Ints values) {
+#if USE_AVX2
+  const __m256i wide = (__m256i)values;
+  store(address, _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
+#else
+  store(address, __builtin_convertvector(values, VectorOf<uint16_t>::Type));
+#endif
+}
+
+// The codes of elements `i` onward. At 4 bits an even element is the low half of its byte.
+template <int Bits, bool IsSigned>
+INLINE Ints load_codes(const uint8_t* codes, int i) {
+  if constexpr (Bits == 8) {
+    return IsSigned ? widen<int8_t>(codes + i) : widen<uint8_t>(codes + i);
+  } else {
+    uint32_t eights[(kLanes + 7) / 8] = {};
+    std::memcpy(eights, codes + i / 2, kLanes / 2);
+    Words spread;
+    for (int lane = 0; lane < kLanes; ++lane) spread[lane] = eights[lane / 8];
+    const Words raised = spread << (28 - lane_numbers() % 8 * 4);
+    return IsSigned ? (Ints)raised >> 28 : (Ints)(raised >> 28);
+  }
+}
+
+template <int Bits, bool IsSigned>
+INLINE void store_codes(uint8_t* codes, int i, const Ints (&run)[kPack]) {
+#if USE_AVX2
+  const __m256i first = _mm256_packs_epi32((__m256i)run[0], (__m256i)run[1]);
+  const __m256i second = _mm256_packs_epi32((__m256i)run[2], (__m256i)run[3]);
+  const __m256i bytes = _mm256_permutevar8x32_epi32(
+      IsSigned ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second),
+      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  if constexpr (Bits == 8) return store(codes + i, bytes);
+  const __m256i pairs = _mm256_maddubs_epi16(bytes & _mm256_set1_epi8(15), _mm256_set1_epi16(0x1001));
+  store(codes + i / 2,
+        _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
+#else
+  uint8_t bytes[kRun];
+  for (int v = 0; v < kPack; ++v)
+    store(bytes + v * kLanes, __builtin_convertvector(run[v], VectorOf<uint8_t>::Type));
+  if constexpr (Bits == 8) std::memcpy(codes + i, bytes, kRun);
+  else
+    for (int j = 0; j < kRun / 2; ++j) codes[i / 2 + j] = (bytes[2 * j] & 15) | bytes[2 * j + 1] << 4;
+#endif
+}

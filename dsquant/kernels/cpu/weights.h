@@ -1,0 +1,49 @@
+// Loading weights and gradients, and rounding weights stochastically.
+#pragma once
+#include "simd.h"
+
+struct float32 {
+  using Stored = float;
+  static INLINE Floats read(const float* stored) { return load<Floats>(stored); }
+  static INLINE void write(float* stored, Floats values, Words) { store(stored, values); }
+};
+
+struct bfloat16 {
+  using Stored = uint16_t;
+
+  static INLINE Floats read(const uint16_t* stored) {
+    return (Floats)((Words)widen<uint16_t>(stored) << 16);
+  }
+
+  static INLINE void write(uint16_t* stored, Floats values, Words random) {
+    // A NaN's payload could carry into the sign.
+    const Ints magnitude = lesser(magnitude_bits(values), all_lanes(kNan)) + (Ints)(random >> 16);
+    store_halves(stored, (Ints)((Words)(magnitude | (to_bits(values) & ~kMagnitude)) >> 16));
+  }
+};
+
+// Subnormals are handled one octave up, where they are spaced alike: 2^-14 is added and removed.
+struct float16 {
+  using Stored = uint16_t;
+  static constexpr int32_t kRebias = (127 - 15) << 23, kFirstNormal = kRebias + (1 << 23);
+
+  static INLINE Floats read(const uint16_t* stored) {
+#if USE_AVX2 && __F16C__
+    return _mm256_cvtph_ps(load<__m128i>(stored));
+#else
+    const Ints half = widen<uint16_t>(stored), bits = (half & 0x7FFF) << 13;
+    const Ints subnormal = bits < (1 << 23), special = bits >= (31 << 23);
+    const Ints wide = bits + kRebias + (subnormal & (1 << 23)) + (special & kRebias);
+    const Floats magnitude = to_float(wide) - to_float(subnormal & kFirstNormal);
+    return (Floats)((Words)magnitude | (Words)(half & 0x8000) << 16);
+#endif
+  }
+
+  static INLINE void write(uint16_t* stored, Floats values, Words random) {
+    const Ints bits = magnitude_bits(values), subnormal = bits < kFirstNormal;
+    const Floats lifted = to_float(bits) + to_float(subnormal & kFirstNormal);
+    const Ints noisy = to_bits(lifted) - kRebias + (Ints)(random >> 19);
+    const Ints half = lesser((noisy >> 13) - (subnormal & (1 << 10)), all_lanes(0x7C00));
+    store_halves(stored, half | ((bits > kInfinity) & 0x200) | ((to_bits(values) >> 16) & 0x8000));
+  }
+};

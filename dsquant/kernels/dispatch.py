@@ -1,0 +1,146 @@
+"""The kernels' entry points: tensors of any shape and stride in, contiguous work out."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from dsquant.errors import ConfigError
+from dsquant.kernels.backends import backend_for
+from dsquant.kernels.formats import Codec, Encoded, Layout
+from dsquant.kernels.jobs import CHUNK_ELEMENTS, Backend, Job, Variant, regions, views_of_span
+from dsquant.kernels.rules import Rule, Scalars
+
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# A launch costs far more on a GPU than on a CPU, so its pieces are larger.
+_GPU_CHUNK_ELEMENTS = 2**23
+
+
+def quantize(values: torch.Tensor, codec: Codec, layout: Layout) -> Encoded:
+    """Round to the nearest codes. Decoding and quantizing again gives the same bytes."""
+    parts = _quantize(values.detach(), codec.bits, codec.signed, *_describe(layout))
+    return Encoded(codec, layout, *parts)
+
+
+def dequantize(encoded: Encoded) -> torch.Tensor:
+    """The float32 values, in the layout's shape."""
+    codec, layout, codes, scales = encoded
+    values: torch.Tensor = _dequantize(codes, scales, codec.bits, codec.signed, *_describe(layout))
+    return values
+
+
+def update(rule: Rule, scalars: Scalars, step_seed: int, jobs: Iterable[Job]) -> None:
+    """Decode, update and encode every job in place, with one launch per device and variant."""
+    batches: dict[tuple[torch.device, Variant], list[Job]] = defaultdict(list)
+    for job in jobs:
+        weight = job.weight
+        if weight.numel():
+            codecs = tuple(moment.codec for moment in job.moments)
+            variant = Variant(rule, weight.dtype, job.grad.dtype, codecs, job.layout.block_size)
+            batches[weight.device, variant].append(job)
+    for (device, variant), batch in batches.items():
+        backend, contiguous = backend_for(device), []
+        for job in batch:
+            if job.weight.is_contiguous() and job.grad.is_contiguous():
+                contiguous.append(job)
+            else:
+                _update_strided(backend, variant, scalars, step_seed, job)
+        if contiguous:
+            backend.update(variant, scalars, step_seed, contiguous)
+
+
+def _update_strided(
+    backend: Backend, variant: Variant, scalars: Scalars, step_seed: int, job: Job
+) -> None:
+    """Pass the tensor through contiguous buffers of bounded size."""
+    for region in regions(job.layout, _chunk_elements(job.weight)):
+        span = region.span_in(job.layout)
+        weight, grad = _gather(job.weight, *span), _gather(job.grad, *span)
+        backend.update(variant, scalars, step_seed, [job.region(region, weight, grad)])
+        views = list(views_of_span(job.weight, *span))
+        for view, part in zip(views, weight.split([view.numel() for view in views]), strict=True):
+            view.copy_(part.view(view.shape))
+
+
+def _chunk_elements(tensor: torch.Tensor) -> int:
+    return CHUNK_ELEMENTS if tensor.is_cpu else _GPU_CHUNK_ELEMENTS
+
+
+def _gather(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return torch.cat([view.reshape(-1) for view in views_of_span(tensor, start, stop)])
+
+
+def _describe(layout: Layout) -> tuple[list[int], int, int]:
+    return list(layout.shape), layout.block_size, layout.row_dims
+
+
+def check_encodable(values: torch.Tensor, signed: bool) -> None:
+    least, most = torch.stack(values.aminmax()).float().tolist() if values.numel() else (0, 0)
+    if not -torch.inf < least <= most < torch.inf:
+        raise ConfigError("a state cannot hold values that are not finite")
+    if least < 0 and not signed:
+        raise ConfigError(f"an unsigned state cannot hold the negative value {least:g}")
+
+
+# These two are operators so that torch.compile can trace through them.
+
+
+@torch.library.custom_op("dsquant::quantize", mutates_args=())
+def _quantize(
+    values: torch.Tensor, bits: int, signed: bool, shape: list[int], block_size: int, row_dims: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layout = Layout(tuple(shape), block_size, row_dims)
+    if values.numel() != layout.rows * layout.cols:
+        raise ConfigError(f"cannot quantize shape {tuple(values.shape)} as {layout.shape}")
+    out = Encoded.zeros(Codec(bits, signed), layout, values.device)
+    if values.numel():
+        check_encodable(values, signed)
+        backend = backend_for(values.device)
+        if values.dtype == torch.float32 and values.is_contiguous():
+            backend.quantize(values, out)
+        else:
+            for region in regions(layout, _chunk_elements(values)):
+                part = _gather(values, *region.span_in(layout))
+                backend.quantize(part.float(), out.region(region))
+    return out.codes, out.scales
+
+
+@_quantize.register_fake
+def _quantize_shapes(
+    values: torch.Tensor, bits: int, signed: bool, shape: list[int], block_size: int, row_dims: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layout = Layout(tuple(shape), block_size, row_dims)
+    out = Encoded.zeros(Codec(bits, signed), layout, values.device)
+    return out.codes, out.scales
+
+
+@torch.library.custom_op("dsquant::dequantize", mutates_args=())
+def _dequantize(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bits: int,
+    signed: bool,
+    shape: list[int],
+    block_size: int,
+    row_dims: int,
+) -> torch.Tensor:
+    out = torch.empty(shape, dtype=torch.float32, device=codes.device)
+    if out.numel():
+        layout = Layout(tuple(shape), block_size, row_dims)
+        encoded = Encoded(Codec(bits, signed), layout, codes.contiguous(), scales.contiguous())
+        backend_for(out.device).dequantize(encoded, out)
+    return out
+
+
+@_dequantize.register_fake
+def _dequantize_shapes(
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bits: int,
+    signed: bool,
+    shape: list[int],
+    block_size: int,
+    row_dims: int,
+) -> torch.Tensor:
+    return codes.new_empty(shape, dtype=torch.float32)

@@ -1,0 +1,95 @@
+"""The unit of work that backends take, and how to cut it into pieces of bounded size."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from dsquant.kernels.formats import Codec, Encoded, Layout, Region
+from dsquant.kernels.noise import MASK
+from dsquant.kernels.rules import Rule, Scalars
+
+CHUNK_ELEMENTS = 2**18
+
+
+class Job(NamedTuple):
+    """One tensor's update. Its moments share one layout, whose shape is the weight's."""
+
+    weight: torch.Tensor
+    grad: torch.Tensor
+    moments: tuple[Encoded, ...]
+    key: int  # 32 bits that set this tensor's noise apart from the others'
+    origin: int  # global index of the first element
+    row_stride: int  # growth of the global index from one row to the next
+
+    @property
+    def layout(self) -> Layout:
+        return self.moments[0].layout
+
+    def table_row(self) -> list[int]:
+        """The job as the integers that compiled kernels read, in this order."""
+        layout = self.layout
+        row = [layout.rows, layout.cols, self.key, self.origin & MASK, self.row_stride & MASK]
+        row += (self.weight.data_ptr(), self.grad.data_ptr())
+        for moment in self.moments:
+            row += (moment.codes.data_ptr(), moment.scales.data_ptr())
+        return row
+
+    def region(self, region: Region, weight: torch.Tensor, grad: torch.Tensor) -> "Job":
+        """The job for `region` alone, given that part of the weight and the gradient."""
+        origin = self.origin + region.row * self.row_stride + region.col
+        moments = tuple(moment.region(region) for moment in self.moments)
+        return Job(weight, grad, moments, self.key, origin, self.row_stride)
+
+
+class Variant(NamedTuple):
+    """All that selects a compiled kernel. Shapes, rates and steps are not part of it."""
+
+    rule: Rule
+    weight_dtype: torch.dtype
+    grad_dtype: torch.dtype
+    codecs: tuple[Codec, ...]
+    block_size: int
+
+
+class Backend(Protocol):
+    """Every tensor that a backend is given is contiguous, not empty, and on one device."""
+
+    NAME: str
+
+    def quantize(self, values: torch.Tensor, out: Encoded) -> None: ...
+
+    def dequantize(self, encoded: Encoded, out: torch.Tensor) -> None: ...
+
+    def update(
+        self, variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]
+    ) -> None: ...
+
+
+def regions(layout: Layout, most_elements: int = CHUNK_ELEMENTS) -> Iterator[Region]:
+    """Cover a non-empty layout with regions of at most `most_elements`, a multiple of the block."""
+    if layout.cols <= most_elements:
+        rows = most_elements // layout.cols
+        for row in range(0, layout.rows, rows):
+            yield Region(row, min(rows, layout.rows - row), 0, layout.cols)
+        return
+    for row in range(layout.rows):
+        for col in range(0, layout.cols, most_elements):
+            yield Region(row, 1, col, min(most_elements, layout.cols - col))
+
+
+def views_of_span(tensor: torch.Tensor, start: int, stop: int) -> Iterator[torch.Tensor]:
+    """Views that hold elements `start` to `stop` of `tensor` in row-major order, at any stride."""
+    if tensor.dim() <= 1 or tensor.is_contiguous():
+        yield tensor.view(-1)[start:stop]
+        return
+    inner = tensor.numel() // tensor.shape[0]
+    while start < stop:
+        index, offset = divmod(start, inner)
+        whole = 0 if offset else (stop - start) // inner
+        length = whole * inner or min(inner - offset, stop - start)
+        if whole:
+            yield tensor[index : index + whole]
+        else:
+            yield from views_of_span(tensor[index], offset, offset + length)
+        start += length

@@ -1,0 +1,51 @@
+"""What each update rule keeps, and the run-time numbers that its kernel takes.
+
+A rule's arithmetic is the function or struct of the same name in each backend.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dsquant.kernels.formats import Codec
+
+
+class Moment(NamedTuple):
+    name: str
+    signed: bool
+    fewest_bits: int = 4
+
+    def codec(self, bits: int) -> Codec:
+        return Codec(max(bits, self.fewest_bits), self.signed)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    moments: tuple[Moment, ...]
+
+
+class Scalars(NamedTuple):
+    """One step's coefficients, worked out in double precision and passed as float32."""
+
+    grad_sign: float  # -1 to maximize
+    l2: float  # weight decay that joins the gradient
+    decay: float  # 1 - lr * decoupled weight decay
+    eps: float
+    rate1: float  # 1 - beta1
+    step1: float  # lr / (1 - beta1**t)
+    slack1: float  # what rounding may add to the first moment, per unit of the denominator
+    beta2: float
+    rate2: float  # 1 - beta2
+    unbias2: float  # 1 / sqrt(1 - beta2**t)
+    slack2: float = 0.0  # the unsigned codec needs no limit
+    rate3: float = 0.0  # 1 - beta3(t)
+    step3: float = 0.0  # lr * alpha(t)
+    slack3: float = 0.0
+
+
+_ADAM_MOMENTS = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=False))
+
+ADAMW = Rule("adamw", _ADAM_MOMENTS)
+ADAM = Rule("adam", _ADAM_MOMENTS)
+# At 4 bits the slow average's rounding noise piles up over its 10,000-step memory.
+ADEMAMIX = Rule("ademamix", (*_ADAM_MOMENTS, Moment("exp_avg_slow", signed=True, fewest_bits=8)))

@@ -1,0 +1,28 @@
+"""The update rules on a tile. They mirror kernels/reference.py."""
+
+import triton
+import triton.language as tl
+
+from dsquant.kernels.triton.codecs import SMALLEST_UNSIGNED
+
+
+@triton.jit
+def adamw(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    mean = moments[0] + (grad - moments[0]) * s.rate1
+    square = moments[1] * s.beta2 + grad * grad * s.rate2
+    square = tl.maximum(square, tl.minimum(tl.abs(grad), SMALLEST_UNSIGNED))
+    denominator = tl.sqrt(square) * s.unbias2 + s.eps
+    weight = weight * s.decay - mean * s.step1 / denominator
+    return grad, weight, (mean, square), denominator
+
+
+@triton.jit
+def adam(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    return adamw(s, weight, grad + weight * s.l2, moments)
+
+
+@triton.jit
+def ademamix(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    grad, weight, fast, denominator = adamw(s, weight, grad, moments)
+    slow = moments[2] + (grad - moments[2]) * s.rate3
+    return grad, weight - slow * s.step3 / denominator, (fast[0], fast[1], slow), denominator

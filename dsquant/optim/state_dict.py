@@ -1,0 +1,120 @@
+"""One parameter's state to and from its stored form."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from dsquant.errors import CheckpointError, ConfigError
+from dsquant.kernels.formats import Encoded, Layout
+from dsquant.kernels.rules import Moment
+from dsquant.optim import moments
+from dsquant.optim.placement import Placement, distribute_like, local
+from dsquant.tensors import QuantizedState, stored
+
+
+def pack(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Quantized moments become dicts of plain tensors, which share the live state's memory."""
+    return {key: _pack_moment(value) for key, value in state.items()}
+
+
+def _pack_moment(moment: Any) -> Any:
+    shard = local(moment)
+    if not isinstance(shard, QuantizedState):
+        return moment
+    codec, layout, codes, scales = shard.require_whole("state_dict()")
+    whole = Layout(tuple(moment.shape), layout.block_size, layout.row_dims)
+    codes = distribute_like(moment, codes, whole.codes_shape(codec))
+    scales = distribute_like(moment, scales, whole.scales_shape(codec))
+    return stored.pack(Encoded(codec, whole, codes, scales))
+
+
+def unpack(
+    saved: Mapping[str, Any],
+    param: torch.Tensor,
+    kinds: tuple[Moment, ...],
+    placement: Placement,
+    name: str,
+) -> tuple[dict[str, Any], set[tuple[int, int]]]:
+    """New live state in `placement`'s format, and the (from, to) bits of what was converted."""
+    needed = {"step", *(kind.name for kind in kinds)}
+    if missing := needed - saved.keys():
+        raise CheckpointError(f"{name} lacks {sorted(missing)}; it has {sorted(saved)}")
+    if extra := saved.keys() - needed - {"noise_key"}:
+        raise CheckpointError(f"{name} holds {sorted(extra)}, which this optimizer would drop")
+    state: dict[str, Any] = {
+        key: _counter(saved[key], f"{key} of {name}")
+        for key in ("step", "noise_key")
+        if key in saved
+    }
+    converted = set()
+    for kind, codec in zip(kinds, placement.codecs, strict=True):
+        moment_name = f"{kind.name} of {name}"
+        shard = _local_shard(saved[kind.name], param, placement, moment_name)
+        try:
+            encoded = moments.recode(shard, codec, placement, local(param).device)
+        except ConfigError as error:
+            raise CheckpointError(f"{moment_name}: {error}") from error
+        state[kind.name] = moments.wrap(param, encoded)
+        if moments.bits_of(shard) != codec.bits:
+            converted.add((moments.bits_of(shard), codec.bits))
+    return state, converted
+
+
+def _counter(value: Any, name: str) -> int:
+    number = value.item() if torch.is_tensor(value) and value.numel() == 1 else value
+    if not isinstance(number, int | float) or not 0 <= number < 2**63 or number != int(number):
+        raise CheckpointError(f"{name} should be a whole number, not {value!r}")
+    return int(number)
+
+
+def _local_shard(saved: Any, param: torch.Tensor, placement: Placement, name: str) -> torch.Tensor:
+    """This rank's part of a stored moment, as floats or as a QuantizedState."""
+    if isinstance(saved, Mapping):
+        encoded = stored.unpack(saved, name)
+        shape = encoded.layout.shape
+    elif torch.is_tensor(saved) and saved.is_floating_point():
+        shape = tuple(saved.shape)
+    else:
+        found = saved.dtype if torch.is_tensor(saved) else type(saved).__name__
+        raise CheckpointError(f"{name} should be floats or a dsquant state, not {found}")
+    if shape != param.shape:
+        raise CheckpointError(f"{name} has shape {shape}, and the parameter {tuple(param.shape)}")
+    if not isinstance(saved, Mapping):
+        return _shard_like(saved, param, name)
+
+    codec, layout, codes, scales = encoded
+    if isinstance(param, DTensor) and layout != placement.whole:
+        # Blocks of another size may straddle the shards.
+        codes, scales = (_gathered(part) for part in (codes, scales))
+        encoded = Encoded(codec, layout, codes, scales)
+        stored.check_scales(encoded, name)
+        return _shard_like(QuantizedState(encoded).dequantize(), param, name)
+    layout = Layout(placement.layout.shape, layout.block_size, layout.row_dims)
+    encoded = Encoded(
+        codec, layout, _shard_like(codes, param, name), _shard_like(scales, param, name)
+    )
+    stored.check_scales(encoded, name)
+    return QuantizedState(encoded)
+
+
+def _gathered(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _shard_like(tensor: torch.Tensor, param: torch.Tensor, name: str) -> torch.Tensor:
+    if not isinstance(tensor, DTensor):
+        if isinstance(param, DTensor):  # a full state dict, which every rank holds
+            tensor = distribute_tensor(
+                tensor, param.device_mesh, param.placements, src_data_rank=None
+            )
+        return local(tensor)
+    saved = (tensor.device_mesh.shape, tensor.placements)
+    here = (param.device_mesh.shape, param.placements) if isinstance(param, DTensor) else "whole"
+    if saved != here or tensor.device_mesh.get_coordinate() != param.device_mesh.get_coordinate():  # type: ignore[attr-defined]
+        raise CheckpointError(
+            f"{name} is another shard: it was saved as {saved}, and the parameter is {here}. "
+            "torch.distributed.checkpoint can reshard it."
+        )
+    return local(tensor)

@@ -1,0 +1,1 @@
+"""The programs that the commands and launch/ start."""

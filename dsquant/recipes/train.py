@@ -1,0 +1,226 @@
+"""Train a causal language model on text."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from dsquant import kernels, memory_report
+from dsquant.deepspeed import trainer as under_deepspeed
+from dsquant.errors import ConfigError, DSQuantError
+from dsquant.hf import models
+from dsquant.kernels.noise import digest
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.memory import format_bytes
+from dsquant.optim.placement import local
+from dsquant.recipes import data, ranks
+from dsquant.recipes.run_folder import RunFolder
+
+_FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line; see `dsquant train --help`."""
+
+    deepspeed_config: Path | None
+    model: str | None
+    data: Path | None
+    field: str
+    steps: int
+    output: Path | None
+    resume: bool
+    save_every: int
+    sequence_length: int
+    lr: float | None
+    bits: int | None
+    seed: int
+
+
+class Trainer(Protocol):
+    """An engine, as the recipe sees it. Every rank calls every method."""
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    device: torch.device
+    micro_batch_size: int
+    accumulation_steps: int
+
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
+        """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+def run(options: Options) -> None:
+    if options.resume and options.output is None:
+        raise ConfigError("--resume needs the --output folder of the run")
+    config = under_deepspeed.override(_config(options), options.lr, options.bits)
+    documents = (
+        data.read_documents(options.data, options.field)
+        if options.data
+        else data.python_documentation()
+    )
+    ranks.prepare_environment()
+    under_deepspeed.start_ranks()
+    output = options.output
+    folder = ranks.on_first_rank(
+        lambda: RunFolder(output) if options.resume and output else RunFolder.create(output)
+    )
+    torch.manual_seed(options.seed)
+    length = options.sequence_length
+    model = (
+        models.pretrained(options.model, length) if options.model else models.small_llama(length)
+    )
+    corpus = data.Corpus(model.tokenize(documents), length, options.seed)
+    parameters = sum(param.numel() for param in model.module.parameters())
+    _say(
+        f"Training {options.model or 'a small Llama'} ({parameters:,} parameters) on "
+        f"{options.data or 'the Python language reference'}, with {dist.get_world_size()} rank(s)"
+    )
+    Run(options, under_deepspeed.DeepSpeedTrainer(model.module, config), corpus, folder).train()
+    dist.destroy_process_group()
+
+
+def _config(options: Options) -> dict[str, Any]:
+    if options.deepspeed_config:
+        return under_deepspeed.read_config(options.deepspeed_config)
+    lr = _FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR
+    return {
+        "train_micro_batch_size_per_gpu": 8,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "DSQuantAdamW", "params": {"lr": lr}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 10}},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7},
+    }
+
+
+def _say(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, flush=True)
+
+
+class Run:
+    def __init__(
+        self, options: Options, trainer: Trainer, corpus: data.Corpus, folder: RunFolder
+    ) -> None:
+        self.options, self.trainer, self.corpus, self.folder = options, trainer, corpus, folder
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.batch_size = trainer.micro_batch_size * trainer.accumulation_steps * self.ranks
+        # A resumed run that differed in these would not continue the saved one.
+        self.settings = {
+            "--sequence-length": options.sequence_length,
+            "--seed": options.seed,
+            "--lr": options.lr,
+            "the tokens": corpus.fingerprint,
+            "the batch size": self.batch_size,
+        }
+
+    def train(self) -> None:
+        options = self.options
+        start = self._resume() if options.resume else 0
+        loss_before, seconds = self._held_out_loss(), []
+        tokens_per_step = self.batch_size * options.sequence_length
+        steps = range(start + 1, options.steps + 1)
+        progress = tqdm(
+            steps,
+            initial=start,
+            total=options.steps,
+            unit="step",
+            mininterval=1,
+            disable=self.rank > 0,
+        )
+        for step in progress:
+            began, lr = time.perf_counter(), float(self.trainer.optimizer.param_groups[0]["lr"])
+            loss = self._step(step)
+            seconds.append(time.perf_counter() - began)
+            if not math.isfinite(loss):
+                raise DSQuantError(f"the loss is {loss} at step {step}; try a lower --lr")
+            progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            if self.rank == 0:
+                record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
+                self.folder.log({**record, "seconds": round(seconds[-1], 4)})
+            if step % options.save_every == 0 or step == options.steps:
+                self._save(step)
+        timed = seconds[1:] or seconds  # the first step compiles
+        self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
+
+    def _step(self, step: int) -> float:
+        trainer, size, losses = self.trainer, self.trainer.micro_batch_size, []
+        torch.manual_seed(digest(self.options.seed, step, self.rank))  # dropout resumes exactly
+
+        def loss_of(micro_step: int) -> torch.Tensor:
+            position = (step - 1) * self.batch_size + (micro_step * self.ranks + self.rank) * size
+            tokens = self.corpus.batch(position, size).to(trainer.device)
+            loss = models.next_token_loss(trainer.model, tokens)
+            losses.append(loss.detach().float())
+            return loss
+
+        trainer.model.train()
+        trainer.step(loss_of)
+        return ranks.total(torch.stack(losses).mean().item(), device=trainer.device)[0] / self.ranks
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        trainer, summed = self.trainer, 0.0
+        trainer.model.eval()
+        batches = self.corpus.held_out.split(trainer.micro_batch_size)
+        for first in range(0, len(batches), self.ranks):
+            # A sharded model needs every rank in every pass, so spare ranks repeat a batch.
+            counts = first + self.rank < len(batches)
+            tokens = batches[first + self.rank * counts].to(trainer.device)
+            summed += models.next_token_loss(trainer.model, tokens).item() * len(tokens) * counts
+        return ranks.total(summed, device=trainer.device)[0] / len(self.corpus.held_out)
+
+    def _save(self, step: int) -> None:
+        partial = ranks.on_first_rank(lambda: self.folder.begin_checkpoint(step))
+        self.trainer.save(partial)
+        dist.barrier()
+        ranks.on_first_rank(lambda: self.folder.commit_checkpoint(partial, step, self.settings))
+
+    def _resume(self) -> int:
+        checkpoint, step = ranks.on_first_rank(lambda: self.folder.newest_checkpoint(self.settings))
+        if step > self.options.steps:
+            raise ConfigError(
+                f"--steps {self.options.steps} is the total, and {checkpoint} is past it"
+            )
+        self.trainer.load(checkpoint)
+        ranks.on_first_rank(lambda: self.folder.forget_metrics_after(step))
+        _say(f"Resumed from {checkpoint}")
+        return step
+
+    def _report(self, loss_before: float, tokens_per_second: float) -> None:
+        loss, optimizer = self._held_out_loss(), self.trainer.optimizer
+        here = memory_report(optimizer)
+        state, float32, parameters = ranks.total(
+            here.state, here.float32_state, here.parameters, device=self.trainer.device
+        )
+        backend = None
+        if isinstance(optimizer, QuantizedOptimizer) and optimizer.state:
+            backend = kernels.backend_for(local(next(iter(optimizer.state))).device).NAME
+        summary = {
+            "steps": self.options.steps,
+            "held_out_loss": loss,
+            "held_out_loss_before": loss_before,
+            "tokens_per_second": tokens_per_second,
+            "state_bytes": int(state),
+            "float32_state_bytes": int(float32),
+            "state_bytes_per_parameter": state / max(parameters, 1),
+            "backend": backend,
+        }
+        ranks.on_first_rank(lambda: self.folder.write_summary(summary))
+        _say(
+            f"Held-out loss    {loss:.4f} (was {loss_before:.4f})\n"
+            f"Throughput       {tokens_per_second:,.0f} tokens per second\n"
+            f"Optimizer state  {format_bytes(state)} on all ranks\n"
+            f"Memory saved     {format_bytes(float32 - state)} of fp32's {format_bytes(float32)}\n"
+            f"Output           {self.folder.path}"
+        )

@@ -1,0 +1,81 @@
+"""A quantized moment on disk: a dict of plain tensors, a version and a layout.
+
+Distributed checkpoints make the set of keys permanent, so all that may grow is inside "layout".
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dsquant.errors import CheckpointError
+from dsquant.kernels.formats import BLOCK_SIZES, Codec, Encoded, Layout
+
+VERSION = 1
+_KEYS = {"version", "layout", "codes", "scales"}
+
+
+def pack(encoded: Encoded) -> dict[str, Any]:
+    """The stored form, which shares the tensors."""
+    codec, layout, codes, scales = encoded
+    description = {
+        "bits": codec.bits,
+        "signed": codec.signed,
+        "shape": layout.shape,
+        "block_size": layout.block_size,
+        "row_dims": layout.row_dims,
+    }
+    return {"version": VERSION, "layout": json.dumps(description), "codes": codes, "scales": scales}
+
+
+def unpack(packed: Mapping[str, Any], name: str) -> Encoded:
+    """Check the stored form, since kernels trust it. Errors start with `name`."""
+    version = packed.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise CheckpointError(
+            f"{name} has format version {version}, and this dsquant reads up to {VERSION}. "
+            "Upgrade dsquant."
+        )
+    if version != VERSION or packed.keys() != _KEYS:
+        raise CheckpointError(
+            f"{name} is not a dsquant state: it has version {version!r} and the keys "
+            f"{sorted(map(str, packed))}, not version {VERSION} and {sorted(_KEYS)}"
+        )
+    codec, layout = _parse_layout(packed["layout"], name)
+    for key, shape, dtype in (
+        ("codes", layout.codes_shape(codec), torch.uint8),
+        ("scales", layout.scales_shape(codec), torch.float32),
+    ):
+        tensor = packed[key]
+        found = (tuple(tensor.shape), tensor.dtype) if torch.is_tensor(tensor) else type(tensor)
+        if found != (shape, dtype):
+            raise CheckpointError(
+                f"{name}: its layout needs {key} of {(shape, dtype)}, not {found}"
+            )
+    return Encoded(codec, layout, packed["codes"], packed["scales"])
+
+
+def check_scales(encoded: Encoded, name: str) -> None:
+    """No encoder writes a scale that is negative, not finite or out of order."""
+    scales = encoded.scales
+    if not (scales.isfinite() & (scales >= 0) & (scales <= scales[..., -1:])).all():
+        raise CheckpointError(f"{name} is damaged: it holds scales that no encoder writes")
+
+
+def _parse_layout(text: Any, name: str) -> tuple[Codec, Layout]:
+    try:
+        fields = json.loads(text)
+        bits, signed, shape = fields["bits"], fields["signed"], tuple(fields["shape"])
+        block_size, row_dims = fields["block_size"], fields["row_dims"]
+        valid = (
+            all(type(number) is int and number >= 0 for number in (bits, row_dims, *shape))
+            and bits in BLOCK_SIZES
+            and type(signed) is bool
+            and min(1, len(shape)) <= row_dims <= max(len(shape) - 1, min(1, len(shape)))
+        )
+        if valid:
+            return Codec(bits, signed), Layout(shape, block_size, row_dims)
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise CheckpointError(f"{name} has a layout that cannot be read: {text!r}")

@@ -1,0 +1,10 @@
+"""`deepspeed launch ...` runs this folder. It takes the arguments of `dsquant train`."""
+
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parent.parent))  # works without installing, too
+
+from dsquant.cli import main
+
+sys.exit(main(["train", *sys.argv[1:]]))

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+from tests.ranks import RankPool
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    phases=[Phase.explicit, Phase.generate],  # shrinking takes hours in Triton's interpreter
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["reference", "cpu", "triton"])
+def device(request, monkeypatch):
+    """Selects each backend in turn, and gives the device for its tensors."""
+    from dsquant import kernels
+
+    name = request.param
+    if name == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("DSQUANT_BACKEND", "" if name == "cpu" else name)
+    device = torch.device("cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
+    assert name == kernels.backend_for(device).NAME
+    return device
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """`ranks(n).run(function, *args)` calls the function on n real ranks."""
+    pools = {}
+    yield lambda count: pools.setdefault(count, RankPool(count))
+    for pool in pools.values():
+        pool.stop()

@@ -1,0 +1,110 @@
+"""Compiling the kernels, caching them, and doing without a compiler."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dsquant
+from dsquant.kernels import cpu
+from tests.kernels.test_update import SHAPES, hostile_run
+from tests.support import ROOT, assert_identical, backend, parameters, snapshot, train
+
+STEP = """
+import torch, dsquant
+param = torch.nn.Parameter(torch.zeros(5000))
+param.grad = torch.ones(5000)
+optimizer = dsquant.AdamW([param], lr=0.5)
+optimizer.step()
+optimizer.step()
+print(dsquant.kernels.backend_for(param.device).NAME, round(param[0].item(), 2))
+"""
+
+
+def start(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        env={**os.environ, **{key: str(value) for key, value in environment.items()}},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+@pytest.fixture
+def fresh_toolchain():
+    def forget():
+        for function in (cpu.build.toolchain, cpu.build.cache_folder, cpu.update_library, cpu.codec_library):
+            function.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.mark.slow
+def test_ranks_that_start_together_share_a_cache_and_repair_it(tmp_path):
+    for process in [start("-c", STEP, DSQUANT_CACHE_DIR=tmp_path) for _ in range(3)]:
+        assert process.communicate()[0] == "cpu -1.0\n"
+    kept, damaged = sorted(tmp_path.iterdir())
+    built = kept.stat().st_mtime_ns
+    damaged.write_bytes(damaged.read_bytes()[:6000])
+    assert start("-c", STEP, DSQUANT_CACHE_DIR=tmp_path).communicate()[0] == "cpu -1.0\n"
+    assert kept.stat().st_mtime_ns == built
+    assert damaged.stat().st_size > 6000
+
+
+@pytest.mark.slow
+def test_without_a_compiler_it_warns_once_and_still_trains():
+    output, errors = start("-W", "always", "-c", STEP, CXX="no-such-compiler").communicate()
+    assert output == "reference -1.0\n"
+    assert errors.count("reference backend") == 1
+    assert "no-such-compiler" in errors
+    assert "Install g++" in errors
+
+
+def test_a_cache_that_cannot_be_written_is_replaced(fresh_toolchain, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("DSQUANT_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert dsquant.QuantizedState.from_float(torch.ones(9)).sum().item() == pytest.approx(9)
+
+
+def test_shapes_rates_and_steps_cause_no_compile():
+    train(dsquant.AdamW(parameters((5000,))), range(1))
+    built = cpu.update_library.cache_info().misses
+    train(dsquant.AdamW(parameters((77, 130), (9001,)), lr=0.3, betas=(0.5, 0.6)), range(3))
+    assert cpu.update_library.cache_info().misses == built
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=native -DLANES=16"])
+def test_the_portable_vector_code_gives_the_same_bits(fresh_toolchain, monkeypatch, flags):
+    monkeypatch.setenv("DSQUANT_CXXFLAGS", flags)
+    case = (dsquant.AdEMAMix, 4, torch.float16, SHAPES, 3, "cpu")
+    actual = snapshot(hostile_run(*case))
+    assert flags.split()[-1] in cpu.build.toolchain().command
+    with backend("reference"):
+        assert_identical(actual, snapshot(hostile_run(*case)))
+
+
+@pytest.mark.slow
+def test_triton_compiles_for_sm90_with_wide_loads():
+    pytest.importorskip("triton")
+    output, errors = start("-m", "tests.kernels.compile_for_sm90", TRITON_INTERPRET=0).communicate()
+    assert output, errors
+    results = json.loads(output)
+    assert len(results) == 14
+    for name, result in results.items():
+        assert result["wide_loads"] >= 2 or not name.startswith("update"), name
+        assert result["stack"] <= 32, name
+
+
+def test_an_unknown_backend_is_refused():
+    with backend("cuda"), pytest.raises(dsquant.DSQuantError, match="DSQUANT_BACKEND"):
+        train(dsquant.AdamW(parameters((5,))), range(1))

@@ -1,0 +1,189 @@
+"""The fused update: the compiled backends against the reference, and what all three promise."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dsquant
+from dsquant.kernels import noise, reference
+from dsquant.kernels.formats import Encoded, Layout
+from dsquant.kernels.jobs import Job, views_of_span
+from tests.support import assert_identical, backend, floats, parameters, snapshot, train
+
+VARIANTS = [
+    (dsquant.AdamW, 8, torch.float32),
+    (dsquant.AdamW, 4, torch.float32),
+    (dsquant.AdamW, 8, torch.bfloat16),
+    (dsquant.Adam, 4, torch.float16),
+    (dsquant.Adam, 32, torch.float32),
+    (dsquant.AdEMAMix, 8, torch.float16),
+    (dsquant.AdEMAMix, 4, torch.bfloat16),
+]
+SHAPES = [(), (0, 5), (77,), (4097,), (4352,), (33, 129), (9, 512), (700, 7), (9, 51, 3, 3)]
+compiled = pytest.mark.parametrize("device", ["cpu", "triton"], indirect=True)
+
+
+def hostile_run(cls, bits, dtype, shapes, seed, device):
+    params = parameters(*shapes, dtype=dtype, device=device, seed=seed)
+    optimizer = cls(params, lr=0.01, weight_decay=0.1, bits=bits, seed=seed, maximize=seed % 2 == 1)
+    generator = torch.Generator().manual_seed(seed)
+    for param in params:  # down to float16's subnormals
+        param.data *= 10 ** -(7 * torch.rand(param.shape, generator=generator)).to(param)
+    for _ in range(3):
+        for param in params:
+            grad = torch.randn(param.shape, generator=generator)
+            grad *= 10 ** (seed % 5 * 6 * (torch.rand(param.shape, generator=generator) - 0.9))
+            chance = torch.rand(param.shape, generator=generator)
+            grad = torch.where(chance < 0.2, 0, grad)
+            for rarity, value in ((3e-3, torch.nan), (2e-3, -torch.inf), (1e-3, 2e19)):
+                grad = torch.where(chance < rarity, value, grad)
+            param.grad = grad.to(param)
+        optimizer.step()
+    return optimizer
+
+
+@compiled
+@pytest.mark.parametrize(("cls", "bits", "dtype"), VARIANTS)
+@settings(max_examples=4)
+@given(extra=st.lists(st.sampled_from(SHAPES), max_size=2), seed=st.integers(1, 10**6))
+def test_backends_agree_with_the_reference(device, cls, bits, dtype, extra, seed):
+    shapes = [SHAPES[3 + seed % 6], *extra]
+    actual = hostile_run(cls, bits, dtype, shapes, seed, device)
+    with backend("reference"):
+        expected = hostile_run(cls, bits, dtype, shapes, seed, "cpu")
+    if device.type == "cpu":
+        assert_identical(snapshot(actual), snapshot(expected))
+        return
+    # A GPU's root and quotient are approximate, which now and then tips a rounding.
+    for (param, state), (twin, twin_state) in zip(actual.state.items(), expected.state.items(), strict=True):
+        pairs = [(param, twin)] + [(state[m.name], twin_state[m.name]) for m in cls._moments]
+        for ours, theirs in pairs:
+            close = torch.isclose(floats(ours).cpu(), floats(theirs), 1e-4, 1e-8, equal_nan=True)
+            assert (~close).sum() <= 0.01 * close.numel()
+
+
+@pytest.mark.parametrize("bits", [8, 4, 32])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, 2e19])
+def test_a_bad_gradient_shows_in_its_weight_and_spares_its_neighbours(device, bits, bad):
+    runs = []
+    for value in (bad, 0.0):
+        (param,) = parameters((4100,), device=device)
+        optimizer = dsquant.AdamW([param], bits=bits)
+        param.grad = torch.linspace(-1, 1, 4100, device=device)
+        param.grad[5] = value
+        optimizer.step()
+        runs.append(snapshot(optimizer))
+    assert runs[0]["weights"][0][5].isnan()
+    runs[0]["weights"][0][5] = runs[1]["weights"][0][5]
+    assert_identical(*runs)
+
+
+@pytest.mark.parametrize(
+    ("shape", "arrange"),
+    [
+        ((900, 701), lambda t: t.t().contiguous().t()),
+        ((40, 30, 3, 3), lambda t: t.contiguous(memory_format=torch.channels_last)),
+        ((600_001,), lambda t: t.repeat_interleave(2)[::2]),
+        ((2, 3, 300_001), lambda t: t.permute(2, 0, 1).contiguous().permute(1, 2, 0)),
+        ((5000,), lambda t: torch.cat([t[:1], t])[1:]),
+    ],
+)
+@pytest.mark.parametrize("bits", [4, 32])
+def test_strides_change_nothing(shape, arrange, bits):
+    runs = []
+    for layout in (arrange, torch.clone):
+        values, grad = parameters(shape, shape, dtype=torch.bfloat16)
+        param = torch.nn.Parameter(layout(values.detach()))
+        param.grad, optimizer = layout(grad.detach()), dsquant.AdamW([param], lr=0.01, bits=bits)
+        optimizer.step()
+        optimizer.step()
+        assert not torch.equal(param, values)
+        runs.append(snapshot(optimizer))
+    assert_identical(*runs)
+
+
+@given(
+    shape=st.lists(st.integers(1, 5), min_size=1, max_size=4),
+    ends=st.tuples(st.floats(0, 1), st.floats(0, 1)),
+)
+def test_views_of_a_span_cover_it_in_order(shape, ends):
+    tensor = torch.randn(shape).permute(*reversed(range(len(shape))))
+    start, stop = sorted(int(end * tensor.numel()) for end in ends)
+    pieces = [value for view in views_of_span(tensor, start, stop) for value in view.flatten()]
+    assert pieces == list(tensor.flatten()[start:stop])
+
+
+def test_threads_and_batching_change_nothing():
+    runs, threads = [], torch.get_num_threads()
+    for count in (1, 5):
+        params = parameters((70_001,), (300, 577), (5000,), (130, 1000))
+        optimizer = dsquant.AdamW([{"params": [p], "eps": 1e-8} for p in params], bits=4)
+        if count > 1:
+            optimizer = dsquant.AdamW(params, bits=4)
+        torch.set_num_threads(count)
+        try:
+            train(optimizer, range(3))
+        finally:
+            torch.set_num_threads(threads)
+        runs.append((params, optimizer.state_dict()["state"]))
+    assert_identical(*runs)
+
+
+class LargestAllocation(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if not any(returned.alias_info for returned in func._schema.returns):
+            self.bytes = max([self.bytes, *(t.nbytes for t in tree_leaves(result) if torch.is_tensor(t))])
+        return result
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu"], indirect=True)
+@pytest.mark.parametrize("strided", [False, True])
+def test_temporaries_do_not_grow_with_the_parameter(device, strided):
+    largest = []
+    for rows in (1024, 4096):
+        param = torch.nn.Parameter(torch.ones(512, rows).t() if strided else torch.ones(rows, 512))
+        param.grad, optimizer = torch.ones_like(param), dsquant.AdamW([param])
+        optimizer.step()
+        with LargestAllocation() as allocation:
+            optimizer.step()
+        largest.append(allocation.bytes)
+    assert largest[0] == largest[1] <= 2**21
+    assert largest[0] > 0 or not strided
+
+
+def test_noise_is_uniform_and_unrelated_across_streams_steps_and_keys():
+    shape = (512, 576)
+    weight = torch.zeros(shape)
+    moments = (Encoded.plain(weight, True, Layout.of(shape, 256)),)
+    draws = [
+        stream.double().flatten() / 2**32 - 0.5
+        for key, step in [(0, 1), (0, 2), (1, 1)]
+        for stream in reference.noise_streams(
+            Job(weight, weight, moments, noise.digest(key), 0, 576), noise.digest(0, step)
+        )
+    ]
+    correlation = np.corrcoef(torch.stack(draws).numpy()) - np.eye(len(draws))
+    assert np.abs(correlation).max() < 0.02
+    for draw in draws:
+        assert (torch.histc(draw, 16, -0.5, 0.5) * 16 / len(draw) - 1).abs().max() < 0.05
+        # Noise of low rank would push a weight matrix in a few directions only.
+        independent = (512**0.5 + 576**0.5) / 12**0.5
+        assert torch.linalg.matrix_norm(draw.view(shape), 2) < 1.05 * independent
+
+
+def test_torchs_random_state_is_untouched_and_the_seed_matters():
+    before, results = torch.get_rng_state(), []
+    for seed in (0, 0, 1):
+        params = parameters((5000,))
+        train(dsquant.AdamW(params, bits=4, seed=seed), range(3))
+        results.append(params[0])
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(results[0], results[1])
+    assert not torch.equal(results[0], results[2])
