@@ -1,6 +1,7 @@
 """The typed settings that constructors, parameter groups, JSON and YAML all share."""
 
 import difflib
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -16,7 +17,7 @@ def _number(value: Any) -> Any:
     """Pydantic would take True for 1, and refuse a tensor."""
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
-    return value.item() if hasattr(value, "item") else value
+    return value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
 
 
 def _bits(value: Any) -> Any:

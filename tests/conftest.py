@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.ranks import RankPool
+from tests.support import TRITON
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
@@ -26,14 +27,16 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "cpu", "triton"])
+@pytest.fixture(params=["reference", "cpu", TRITON])
 def device(request, monkeypatch):
     """Selects each backend in turn, and gives the device for its tensors."""
     from dsquant import kernels
 
     name = request.param
     if name == "triton":
-        pytest.importorskip("triton")
+        backend = pytest.importorskip("dsquant.kernels.triton")
+        if not torch.cuda.is_available():  # the interpreter takes a tenth of a second per tile
+            monkeypatch.setattr(backend, "_TILE_ELEMENTS", 4096)
     monkeypatch.setenv("DSQUANT_BACKEND", "" if name == "cpu" else name)
     device = torch.device("cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
     assert name == kernels.backend_for(device).NAME

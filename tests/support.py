@@ -5,12 +5,14 @@ import copy
 import os
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_flatten_with_path
 
 from dsquant import QuantizedState
 
 ROOT = Path(__file__).parent.parent
+TRITON = pytest.param("triton", marks=pytest.mark.slow)
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Codec:
     @property
     def octaves(self) -> int:
         """Unsigned codes: how far the grid may reach below the block's largest value."""
-        return {8: 72, 4: 28}[self.bits]
+        return {8: 72, 4: 21}[self.bits]
 
 
 @dataclass(frozen=True)

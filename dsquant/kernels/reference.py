@@ -55,9 +55,9 @@ def decode_signed(codec: Codec, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def encode_signed(
-    codec: Codec, values: Tensor, random: Tensor, denominator: Tensor, slack: float
+    codec: Codec, values: Tensor, random: Tensor, yardstick: Tensor, slack: float
 ) -> tuple[Tensor, Tensor]:
-    """Round without bias, but never add more than `slack * denominator` to a magnitude.
+    """Round without bias, but never add more than `slack * yardstick` to a magnitude.
 
     Without that limit a tiny moment beside a large one would now and then round up to many times
     its own gradients, and kick its weight.
@@ -70,7 +70,7 @@ def encode_signed(
     inverse = torch.where(alive, _divide(1 + 2**-21, scales), 0)
     level = values.abs() * inverse + 1
     rounded = _bits(level) + _high_bits(random, dropped)
-    ceiling = _bits((level + denominator * (inverse * slack)).abs())
+    ceiling = _bits((level + yardstick * (inverse * slack)).abs())
     magnitude = (torch.minimum(rounded, ceiling) - ONE) >> dropped
     codes = magnitude.clamp(max=(1 << (codec.bits - 1)) - 1) * values.sign().int()
     return codes & ((1 << codec.bits) - 1), scales
@@ -120,9 +120,10 @@ def round_weight(values: Tensor, dtype: torch.dtype, random: Tensor) -> Tensor:
     return torch.where(values.isnan(), values, rounded.copysign(values)).to(dtype)
 
 
-# Rules. Each returns the gradient that it used, the new weight, the new moments and the divisor.
+# Rules. Each returns the gradient that it used, the new weight, the new moments, and for each
+# moment the yardstick of its rounding slack.
 
-RuleResult = tuple[Tensor, Tensor, list[Tensor], Tensor]
+RuleResult = tuple[Tensor, Tensor, list[Tensor], list[Tensor]]
 
 
 def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
@@ -132,7 +133,7 @@ def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Ru
     square = torch.maximum(square, grad.abs().clamp(max=SMALLEST_UNSIGNED))
     denominator = _square_root(square) * s.unbias2 + s.eps
     weight = weight * s.decay - mean * s.step1 / denominator
-    return grad, weight, [mean, square], denominator
+    return grad, weight, [mean, square], [denominator, denominator]
 
 
 def adam(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
@@ -140,10 +141,12 @@ def adam(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Rul
 
 
 def ademamix(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
-    grad, weight, (mean, square), denominator = adamw(s, weight, grad, moments)
+    grad, weight, (mean, square), (denominator, _) = adamw(s, weight, grad, moments)
     slow = moments[2] + (grad - moments[2]) * s.rate3
     weight = weight - slow * s.step3 / denominator
-    return grad, weight, [mean, square, slow], denominator
+    # The slack is small, so a steady gradient's average, whose levels are wide, adds its own size.
+    yardstick = denominator + slow.abs() * s.own_size3
+    return grad, weight, [mean, square, slow], [denominator, denominator, yardstick]
 
 
 RULES: dict[str, Callable[[Scalars, Tensor, Tensor, list[Tensor]], RuleResult]] = {
@@ -169,14 +172,14 @@ def _load(encoded: Encoded) -> Tensor:
     return decode(codec, _to_blocks(codes.int(), layout), scales).flatten(1)[:, : layout.cols]
 
 
-def _store(values: Tensor, random: Tensor, denominator: Tensor, slack: float, out: Encoded) -> None:
+def _store(values: Tensor, random: Tensor, yardstick: Tensor, slack: float, out: Encoded) -> None:
     codec, layout = out.codec, out.layout
     if not codec.quantized:
         out.codes.copy_(values)
         return
     values, random = _to_blocks(values, layout), _to_blocks(random, layout)
     if codec.signed:
-        codes, scales = encode_signed(codec, values, random, _to_blocks(denominator, layout), slack)
+        codes, scales = encode_signed(codec, values, random, _to_blocks(yardstick, layout), slack)
     else:
         codes, scales = encode_unsigned(codec, values, random)
     codes = codes.flatten(1)
@@ -223,7 +226,7 @@ def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Jo
 
 
 def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job) -> None:
-    grad, weight, moments, denominator = RULES[variant.rule.name](
+    grad, weight, moments, yardsticks = RULES[variant.rule.name](
         scalars,
         job.weight.float(),
         job.grad.float() * scalars.grad_sign,
@@ -235,5 +238,5 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
     weight = torch.where(finite, weight, torch.nan)
     job.weight.copy_(round_weight(weight, variant.weight_dtype, weight_noise))
     slacks = (scalars.slack1, scalars.slack2, scalars.slack3)
-    for values, random, slack, out in zip(moments, moment_noise, slacks, job.moments, strict=False):
-        _store(torch.where(finite, values, 0), random, denominator, slack, out)
+    for k, out in enumerate(job.moments):
+        _store(torch.where(finite, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)

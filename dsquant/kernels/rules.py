@@ -41,6 +41,7 @@ class Scalars(NamedTuple):
     rate3: float = 0.0  # 1 - beta3(t)
     step3: float = 0.0  # lr * alpha(t)
     slack3: float = 0.0
+    own_size3: float = 0.0  # the slow average's weight in the yardstick of its own slack
 
 
 _ADAM_MOMENTS = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=False))

@@ -11,7 +11,8 @@ from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
 
 # Rounding the first moment may lengthen the next step by at most this many learning rates.
-ROUNDING_SLACK = 0.5
+# Less would cut into the wide levels of a steady gradient, and bias it.
+ROUNDING_SLACK = {4: 0.5, 8: 0.25, 32: 0.0}
 
 
 def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.Scalars:
@@ -24,7 +25,7 @@ def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.
         eps=settings.eps,
         rate1=1 - beta1,
         step1=settings.lr / (1 - beta1**step),
-        slack1=ROUNDING_SLACK * (1 - beta1**step),
+        slack1=ROUNDING_SLACK[settings.bits] * (1 - beta1**step),
         beta2=beta2,
         rate2=1 - beta2,
         unbias2=1 / math.sqrt(1 - beta2**step),

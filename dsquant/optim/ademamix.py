@@ -11,8 +11,9 @@ from dsquant.kernels import rules
 from dsquant.optim.adam import adam_scalars
 from dsquant.optim.base import QuantizedOptimizer
 
-# Wider than the 8-bit levels of a steady gradient; half a learning rate at the default alpha.
-SLOW_ROUNDING_SLACK = 0.1
+# Rounding may add this share of the denominator, and of the average itself, to the slow average.
+# The first is small because an error stays for thousands of steps; the second spans a level.
+SLOW_SLACK, SLOW_SLACK_OF_ITSELF = 0.01, 0.125
 
 
 class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
@@ -58,5 +59,8 @@ class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
                 beta3, math.exp(1 / ((1 - done) / math.log(beta1) + done / math.log(beta3)))
             )
         return rules.ADEMAMIX, adam_scalars(settings, step)._replace(
-            rate3=1 - beta3, step3=settings.lr * alpha, slack3=SLOW_ROUNDING_SLACK
+            rate3=1 - beta3,
+            step3=settings.lr * alpha,
+            slack3=SLOW_SLACK,
+            own_size3=SLOW_SLACK_OF_ITSELF / SLOW_SLACK,
         )

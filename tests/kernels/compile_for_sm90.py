@@ -57,7 +57,8 @@ if __name__ == "__main__":
         results[f"update {rule.name} {bits} {dtype}"] = report(program, 3, scalars, -7, **constants)
         other = rules.Scalars(*[1.0] * len(scalars))
         first, second = (
-            specialize(program, *args, **constants)[1:] for args in [(1, other, 16), (3, scalars, -7)]
+            specialize(program, *args, **constants)[1:]
+            for args in [(1, other, 16), (3, scalars, -7)]
         )
         assert first == second, "run-time arguments would cause a compile"
     for bits, block in BLOCK_SIZES.items():

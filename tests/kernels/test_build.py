@@ -39,7 +39,12 @@ def start(*arguments, **environment):
 @pytest.fixture
 def fresh_toolchain():
     def forget():
-        for function in (cpu.build.toolchain, cpu.build.cache_folder, cpu.update_library, cpu.codec_library):
+        for function in (
+            cpu.build.toolchain,
+            cpu.build.cache_folder,
+            cpu.update_library,
+            cpu.codec_library,
+        ):
             function.cache_clear()
 
     forget()

@@ -16,7 +16,19 @@ from tests.support import backend, same_bytes
 CODECS = [Codec(bits, signed) for bits in (8, 4) for signed in (True, False)]
 each_codec = pytest.mark.parametrize("codec", CODECS, ids=str)
 shapes = st.sampled_from(
-    [(), (1,), (31,), (257,), (2500,), (3, 1), (5, 129), (2, 512), (3, 7, 3, 3), (2, 3, 300), (0, 9)]
+    [
+        (),
+        (1,),
+        (31,),
+        (257,),
+        (2500,),
+        (3, 1),
+        (5, 129),
+        (2, 512),
+        (3, 7, 3, 3),
+        (2, 3, 300),
+        (0, 9),
+    ]
 )
 blocks = st.sampled_from([16, 128, 256])
 
@@ -25,7 +37,9 @@ def levels(codec, scales):
     """The value of every code of one block."""
     if codec.signed:
         per_octave, half = {8: 16, 4: 2}[codec.bits], 2 ** (codec.bits - 1)
-        curve = [2 ** (k // per_octave) * (1 + k % per_octave / per_octave) - 1 for k in range(half)]
+        curve = [
+            2 ** (k // per_octave) * (1 + k % per_octave / per_octave) - 1 for k in range(half)
+        ]
         return np.float32([*curve, np.nan, *(-level for level in curve[:0:-1])]) * scales[0]
     low, high = (int(bits) for bits in scales.view(np.int32))
     step = (high - low) // (2**codec.bits - 2) + 1
@@ -104,7 +118,9 @@ def test_stochastic_rounding_is_unbiased_in_value(codec):
         codes, scales = reference.encode_signed(codec, values, evenly, values * 0 + 1, math.inf)
         decoded = reference.decode_signed(codec, codes, scales)
     else:
-        decoded = reference.decode_unsigned(codec, *reference.encode_unsigned(codec, values, evenly))
+        decoded = reference.decode_unsigned(
+            codec, *reference.encode_unsigned(codec, values, evenly)
+        )
     gap = decoded.amax(0) - decoded.amin(0)
     assert (gap > 0).float().mean() > 0.5
     smallest_gap = scales[0] if codec.signed else 0

@@ -43,7 +43,10 @@ def test_both_sides_of_two_to_the_31_are_updated():
 def test_triton_addresses_the_last_tiles(shape):
     triton_backend = pytest.importorskip("dsquant.kernels.triton")
     layout, codecs = Layout.of(shape, 256), tuple(m.codec(8) for m in rules.ADAMW.moments)
-    variant, size = Variant(rules.ADAMW, torch.bfloat16, torch.bfloat16, codecs, 256), np.prod(shape)
+    variant, size = (
+        Variant(rules.ADAMW, torch.bfloat16, torch.bfloat16, codecs, 256),
+        np.prod(shape),
+    )
     flat = len(shape) == 1
     tail = Region(0, 1, 2**31, size - 2**31) if flat else Region(2**21, 2, 0, 1024)
     results = []

@@ -25,7 +25,10 @@ def gather_every_way(shape, bits):
     assert torch.equal(gathered.codes.flatten(), torch.cat([s.codes.flatten() for s in everyone]))
     assert torch.equal(gathered.dequantize(), expected)
 
-    dense, state = torch.empty_like(expected), QuantizedState.zeros(expected.shape, bits=bits, signed=False)
+    dense, state = (
+        torch.empty_like(expected),
+        QuantizedState.zeros(expected.shape, bits=bits, signed=False),
+    )
     dist.all_gather_into_tensor(dense, mine)
     dist.all_gather_into_tensor(state, mine, async_op=True).wait()
     assert torch.equal(dense, expected)

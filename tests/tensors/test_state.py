@@ -163,7 +163,9 @@ def test_to_relabels_and_moves_without_decoding():
     state = make(4, 300)
     half = state.to(torch.bfloat16)
     assert same_bytes(half, state)
-    assert {t.dtype for t in (half, half[1:], half.view(-1), half.detach(), half + 1)} == {torch.bfloat16}
+    assert {t.dtype for t in (half, half[1:], half.view(-1), half.detach(), half + 1)} == {
+        torch.bfloat16
+    }
     assert half.dequantize().dtype == torch.float32
     moved = state.to("meta")
     assert moved.device.type == moved.codes.device.type == moved.scales.device.type == "meta"
@@ -196,7 +198,9 @@ def test_pinning_pins_codes_and_scales():
     assert same_bytes(pinned, state)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_torch_compile_traces_through(compiler):
     def average(state, grad):
         mean = state.lerp(grad, 0.5)

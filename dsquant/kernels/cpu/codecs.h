@@ -8,11 +8,12 @@ constexpr uint32_t kNearest = 1u << 31;
 
 struct Plain {
   static constexpr int kBits = 32, kScales = 0;
+  static constexpr bool kHasSlack = false;
   INLINE void read_scales(const float*) {}
   INLINE Floats decode(const uint8_t* codes, int i) const { return load<Floats>(codes + 4 * i); }
   INLINE void observe(Floats) {}
   INLINE void write_scales(float*, float) {}
-  INLINE Ints encode(Floats values, Floats, Words) const { return to_bits(values); }
+  INLINE Ints encode(Floats values, const Floats&, Words) const { return to_bits(values); }
   static INLINE void write_run(uint8_t* codes, int i, const Ints (&run)[kPack]) {
     std::memcpy(codes + 4 * i, run, sizeof run);
   }
@@ -21,6 +22,7 @@ struct Plain {
 template <int Bits, int MantissaBits>
 struct Signed {
   static constexpr int kBits = Bits, kScales = 1, kDropped = 23 - MantissaBits;
+  static constexpr bool kHasSlack = true;
   static constexpr int32_t kTop = kOne + (((1 << (Bits - 1)) - 1) << kDropped);
   static constexpr auto write_run = store_codes<Bits, true>;
 
@@ -45,11 +47,11 @@ struct Signed {
     scaled_slack = slack * inverse;
   }
 
-  INLINE Ints encode(Floats values, Floats denominator, Words random) const {
+  INLINE Ints encode(Floats values, Floats yardstick, Words random) const {
     const Floats level = to_float(magnitude_bits(values)) * inverse + 1.0f;
     const Words rounded = (Words)level + (random >> (32 - kDropped));
     // Compared as unsigned, so that a NaN of either sign sets no limit.
-    const Words ceiling = (Words)(level + denominator * scaled_slack);
+    const Words ceiling = (Words)(level + yardstick * scaled_slack);
     const Ints chosen = (Ints)lesser(lesser(rounded, ceiling), (Words)all_lanes(kTop));
     return times_sign((chosen - kOne) >> kDropped, to_bits(values));
   }
@@ -58,6 +60,7 @@ struct Signed {
 template <int Bits, int Octaves>
 struct Unsigned {
   static constexpr int kBits = Bits, kScales = 2;
+  static constexpr bool kHasSlack = false;
   static constexpr auto write_run = store_codes<Bits, false>;
 
   int32_t low, high, step;
@@ -91,7 +94,7 @@ struct Unsigned {
     inverse = (1.0f - 0x1p-22f) / float(step);
   }
 
-  INLINE Ints encode(Floats values, Floats, Words random) const {
+  INLINE Ints encode(Floats values, const Floats&, Words random) const {
     const Ints raised = greater(to_bits(values), all_lanes(low));
     const Floats position = __builtin_convertvector(raised - low, Floats) * inverse;
     const Ints index = __builtin_convertvector(position, Ints), below = low + index * step;

@@ -3,7 +3,7 @@
 #include "simd.h"
 
 struct Elements {
-  Floats weight, grad, moments[3], denominator;
+  Floats weight, grad, moments[3], denominator, yardsticks[3];
 };
 
 INLINE void adamw(const Scalars& s, Elements& e) {
@@ -13,6 +13,7 @@ INLINE void adamw(const Scalars& s, Elements& e) {
   e.moments[1] = to_float(greater(to_bits(square), floor));
   e.denominator = square_root(e.moments[1]) * s.unbias2 + s.eps;
   e.weight = e.weight * s.decay - e.moments[0] * s.step1 / e.denominator;
+  e.yardsticks[0] = e.denominator;
 }
 
 INLINE void adam(const Scalars& s, Elements& e) {
@@ -24,4 +25,5 @@ INLINE void ademamix(const Scalars& s, Elements& e) {
   adamw(s, e);
   e.moments[2] += (e.grad - e.moments[2]) * s.rate3;
   e.weight -= e.moments[2] * s.step3 / e.denominator;
+  e.yardsticks[2] = e.denominator + to_float(magnitude_bits(e.moments[2])) * s.own_size3;
 }

@@ -44,20 +44,20 @@ __attribute__((noinline)) static void update_block(const Scalars& scalars, const
   const Scalars s = scalars;  // copies, which no store can alias
   const Pointers data = pointers;
   const Words first_counters = counter + lane_numbers() * kIndexMultiplier;
-  Floats moments[kMoments][kLargestBlock / kLanes], denominators[kLargestBlock / kLanes];
+  Floats moments[kMoments][kLargestBlock / kLanes], yardsticks[kMoments][kLargestBlock / kLanes];
   Codecs codecs;
 
   (std::get<K>(codecs).read_scales(data.moments[K].scales), ...);
   Words counters = first_counters;
   for (int i = 0, v = 0; i < count; i += kLanes, ++v, counters += kLanes * kIndexMultiplier) {
     Elements e{Weight::read(data.weight + i), Grad::read(data.grad + i) * s.grad_sign,
-               {std::get<K>(codecs).decode(data.moments[K].codes, i)...}, {}};
+               {std::get<K>(codecs).decode(data.moments[K].codes, i)...}, {}, {}};
     RULE(s, e);
     const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
     Weight::write(data.weight + i, to_float(to_bits(e.weight) | bad), noise(counters, 0));
     ((moments[K][v] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
     (std::get<K>(codecs).observe(moments[K][v]), ...);
-    denominators[v] = e.denominator;
+    ((CodecOf<K>::kHasSlack ? void(yardsticks[K][v] = e.yardsticks[K]) : void()), ...);
   }
 
   const float slacks[] = {s.slack1, s.slack2, s.slack3};
@@ -70,7 +70,7 @@ __attribute__((noinline)) static void update_block(const Scalars& scalars, const
     Ints runs[kMoments][kPack];
 #pragma GCC unroll 4
     for (int part = 0; part < kPack; ++part, ++v, counters += kLanes * kIndexMultiplier)
-      ((runs[K][part] = std::get<K>(codecs).encode(moments[K][v], denominators[v],
+      ((runs[K][part] = std::get<K>(codecs).encode(moments[K][v], yardsticks[K][v],
                                                    noise(counters, K + 1))),
        ...);
     (CodecOf<K>::write_run(data.moments[K].codes, i, runs[K]), ...);

@@ -118,7 +118,7 @@ def load_moment(
 def encode_signed(
     values: tl.tensor,
     random: tl.tensor,
-    denominator: tl.tensor,
+    yardstick: tl.tensor,
     slack: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -131,7 +131,7 @@ def encode_signed(
     inverse = tl.where(alive, inverse, 0.0)[:, None]
     level = tl.abs(values) * inverse + 1.0
     rounded = to_bits(level) + high_bits(random, DROPPED)
-    ceiling = to_bits(level + denominator * (inverse * slack)) & MAGNITUDE
+    ceiling = to_bits(level + yardstick * (inverse * slack)) & MAGNITUDE
     magnitude = tl.minimum((tl.minimum(rounded, ceiling) - ONE) >> DROPPED, (1 << (BITS - 1)) - 1)
     codes = tl.where(values < 0, -magnitude, magnitude) & ((1 << BITS) - 1)
     return codes, tl.where(alive, scale, 0.0)
@@ -166,7 +166,7 @@ def store_moment(
     tile: tl.tuple,
     values: tl.tensor,
     random: tl.tensor,
-    denominator: tl.tensor,
+    yardstick: tl.tensor,
     slack: tl.tensor,
     CODEC: tl.constexpr,
 ) -> None:
@@ -177,7 +177,7 @@ def store_moment(
         block, present = tile[0], tile[1]
         scales_ptr = scales_address.to(tl.pointer_type(tl.float32))
         if CODEC[1]:
-            codes, scale = encode_signed(values, random, denominator, slack, CODEC)
+            codes, scale = encode_signed(values, random, yardstick, slack, CODEC)
             tl.store(scales_ptr + block, scale, present)
         else:
             codes, low, high = encode_unsigned(values, random, CODEC)

@@ -109,7 +109,7 @@ def update_tile(
         codes, scales = address(job_ptr, 7 + 2 * k, ALIGNED), tl.load(job_ptr + 8 + 2 * k)
         moments += (load_moment(codes, scales, tile, tl.constexpr(CODECS[k])),)
 
-    grad, weight, moments, denominator = RULE(s, weight, grad, moments)
+    grad, weight, moments, yardsticks = RULE(s, weight, grad, moments)
     finite = tl.abs(grad) < 2.0**64  # so is its square
 
     lane, row, col = tile[4], tile[5], tile[6]
@@ -132,7 +132,7 @@ def update_tile(
             tile,
             tl.where(finite, moments[k], 0.0),
             words * STREAM_MULTIPLIERS[k + 1],
-            denominator,
+            yardsticks[k],
             slacks[k],
             tl.constexpr(CODECS[k]),
         )

@@ -13,7 +13,7 @@ def adamw(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) ->
     square = tl.maximum(square, tl.minimum(tl.abs(grad), SMALLEST_UNSIGNED))
     denominator = tl.sqrt(square) * s.unbias2 + s.eps
     weight = weight * s.decay - mean * s.step1 / denominator
-    return grad, weight, (mean, square), denominator
+    return grad, weight, (mean, square), (denominator, denominator)
 
 
 @triton.jit
@@ -23,6 +23,9 @@ def adam(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> 
 
 @triton.jit
 def ademamix(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
-    grad, weight, fast, denominator = adamw(s, weight, grad, moments)
+    grad, weight, fast, yardsticks = adamw(s, weight, grad, moments)
+    denominator = yardsticks[0]
     slow = moments[2] + (grad - moments[2]) * s.rate3
-    return grad, weight - slow * s.step3 / denominator, (fast[0], fast[1], slow), denominator
+    weight = weight - slow * s.step3 / denominator
+    yardstick = denominator + tl.abs(slow) * s.own_size3
+    return grad, weight, (fast[0], fast[1], slow), (denominator, denominator, yardstick)
