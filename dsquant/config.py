@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
@@ -86,3 +86,9 @@ def unknown_name(kind: str, name: object, known: Iterable[str], where: str) -> C
     nearest = difflib.get_close_matches(str(name), known, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known)}."
     return ConfigError(f"{where}: unknown {kind} {name!r}. {hint}")
+
+
+def refuse_near_miss(key: object, known: Collection[str], where: str) -> None:
+    """For places that allow keys of other owners: refuse only what looks like a slip."""
+    if key not in known and difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
+        raise unknown_name("key", key, known, where)

@@ -9,7 +9,7 @@ from dsquant.cli import train
 from dsquant.errors import DSQuantError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="dsquant", description=dsquant.__doc__)
     parser.add_argument("--version", action="version", version=dsquant.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -20,7 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
     try:
         arguments.run(arguments)
     except DSQuantError as error:

@@ -11,9 +11,20 @@ import pydantic
 import torch
 from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
+from dsquant.config import refuse_near_miss
 from dsquant.deepspeed import internals, named
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.textfiles import read_text
+
+# DeepSpeed passes over a top-level key that it does not know, and so over a misspelt one.
+_COMMON_KEYS = (
+    "zero_optimization",
+    "gradient_clipping",
+    "gradient_accumulation_steps",
+    "scheduler",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -26,6 +37,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(config, dict) or not isinstance(config.get("optimizer"), dict):
         raise ConfigError(f'{path} needs an "optimizer" block, such as {{"type": "DSQuantAdamW"}}')
+    for key in config:
+        refuse_near_miss(key, _COMMON_KEYS, str(path))
     if automatic := list(_automatic_keys(config)):
         raise ConfigError(f'{path}: give numbers in place of "auto" for {", ".join(automatic)}')
     return config

@@ -1,6 +1,5 @@
 """What all dsquant optimizers share: groups, the step, and state dicts."""
 
-import difflib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -68,10 +67,8 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
 
     def _checked(self, group: State, where: str) -> State:
         """The group's settings, validated. Keys that schedulers and engines add are let be."""
-        known = self._schema.model_fields.keys()
-        for key in group.keys() - known:
-            if difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
-                raise config.unknown_name("setting", key, known, where)
+        for key in group:
+            config.refuse_near_miss(key, self._schema.model_fields, where)
         if group.get("amsgrad"):
             raise ConfigError(f"{where}: amsgrad is not supported")
         settings = config.parse(self._schema, group, where).model_dump()

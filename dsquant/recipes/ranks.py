@@ -1,5 +1,6 @@
 """The process group that a recipe runs in, with or without a launcher."""
 
+import atexit
 import os
 import socket
 from collections.abc import Callable
@@ -15,6 +16,7 @@ Result = TypeVar("Result")
 
 def prepare_environment() -> None:
     """Without a launcher, be a job of one rank. With one, share the cores between the ranks."""
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if "RANK" not in os.environ:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

@@ -87,7 +87,6 @@ def run(options: Options) -> None:
         f"{options.data or 'the Python language reference'}, with {dist.get_world_size()} rank(s)"
     )
     Run(options, under_deepspeed.DeepSpeedTrainer(model.module, config), corpus, folder).train()
-    dist.destroy_process_group()
 
 
 def _config(options: Options) -> dict[str, Any]:

@@ -1,0 +1,131 @@
+import json
+import shutil
+import sys
+import zipfile
+
+import pytest
+import tokenizers
+import transformers
+
+from dsquant.recipes.data import python_documentation
+from tests.recipes.commands import deepspeed_launch, losses, metrics, run, summary, train_in_rank
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    """Arguments for a run of a moment."""
+    text = tmp_path_factory.mktemp("data") / "text.txt"
+    text.write_text(python_documentation()[0][:3000], encoding="utf-8")
+    return "--data", text, "--sequence-length", 8
+
+
+def test_deepspeed_launch_learns_on_two_ranks_through_the_compiled_kernel(tmp_path):
+    config = "configs/zero2_adamw8bit.json"
+    output = deepspeed_launch("--deepspeed_config", config, "--steps", 40, "--output", tmp_path)
+    assert [record["step"] for record in metrics(tmp_path)] == list(range(1, 41))
+    result = summary(tmp_path)
+    assert result["held_out_loss"] < 3 < 5 < result["held_out_loss_before"]
+    assert result["state_bytes_per_parameter"] < 2.1
+    for text in ("2 rank(s)", "40/40", "Held-out loss", "tokens per second", "Memory saved"):
+        assert text in output
+    assert output.count("backend: cpu") == 1
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.json")), ids=lambda p: p.stem)
+def test_every_config_trains(ranks, tmp_path, short, config):
+    arguments = ("--deepspeed_config", config, "--steps", 3, "--output", tmp_path, *short)
+    assert ranks(2).run(train_in_rank, *arguments) == [None, None]
+    result, block = summary(tmp_path), json.loads(config.read_text())["optimizer"]
+    assert result["held_out_loss"] < result["held_out_loss_before"] - 0.1
+    assert f"{block['params']['bits']}bit" in config.name
+    least = block["params"]["bits"] / 8 * (3 if "ademamix" in config.name else 2)
+    assert least <= result["state_bytes_per_parameter"] < least + 0.15
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    """A pretrained model's files, with dropout."""
+    folder, tokenizer = tmp_path_factory.mktemp("model"), tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(
+        python_documentation(), 300, special_tokens=["<end>"], show_progress=False
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>"
+    ).save_pretrained(folder)
+    config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=64, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("config", ["zero2_adamw4bit", "zero3_adamw8bit"])
+def test_a_resumed_fine_tune_repeats_the_uninterrupted_losses(
+    ranks, tmp_path, model_folder, config
+):
+    data = tmp_path / "data.jsonl"
+    paragraphs = python_documentation()[0].split("\n\n")[:12]
+    data.write_text("".join(json.dumps({"body": text}) + "\n" for text in paragraphs))
+    common = ("--deepspeed_config", ROOT / f"configs/{config}.json", "--model", model_folder)
+    common += ("--data", data, "--field", "body", "--sequence-length", 16, "--lr", 0.003)
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    for arguments in (
+        ("--output", whole, "--steps", 12),
+        ("--output", parts, "--steps", 6, "--save-every", 4),
+    ):
+        assert ranks(2).run(train_in_rank, *common, *arguments) == [None, None]
+
+    # As if killed while saving step 6.
+    (parts / "checkpoints/step-6").rename(parts / "checkpoints/partial-6")
+    with (parts / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    assert ranks(2).run(train_in_rank, *common, "--output", parts, "--steps", 12, "--resume") == [
+        None,
+        None,
+    ]
+    assert losses(parts) == losses(whole)
+    assert summary(parts)["held_out_loss"] == summary(whole)["held_out_loss"]
+    assert metrics(whole)[-1]["lr"] == 0.003
+
+
+def test_a_run_is_never_overwritten_nor_resumed_wrongly(ranks, tmp_path, short):
+    def error(*arguments):
+        first, second = ranks(2).run(train_in_rank, *short, "--output", tmp_path, *arguments)
+        assert first == second
+        return first
+
+    assert "no complete checkpoint" in error("--resume")
+    assert error("--steps", 2) is None
+    before = losses(tmp_path)
+    assert "already holds a run" in error("--steps", 2)
+    assert "--seed 0, and this run has 1" in error("--resume", "--seed", 1)
+    assert "is past it" in error("--resume", "--steps", 1)
+    (file,) = tmp_path.glob("checkpoints/step-2/zero_pp_rank_1*")
+    file.write_bytes(file.read_bytes()[:1000])
+    assert f"{file} has 1000 bytes" in error("--resume")
+    file.unlink()
+    assert f"{file} is missing" in error("--resume")
+    assert losses(tmp_path) == before
+
+
+def test_a_model_that_cannot_be_used_is_named(ranks, tmp_path, model_folder):
+    arguments = ("--output", tmp_path / "run", "--model")
+    assert (
+        f"cannot load the model '{tmp_path}'"
+        in ranks(2).run(train_in_rank, *arguments, tmp_path)[0]
+    )
+    assert "exceeds the 16" in ranks(2).run(train_in_rank, *arguments, model_folder)[0]
+
+
+def test_the_wheel_trains_away_from_the_checkout(tmp_path, short):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "dsquant", source / "dsquant")
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source)
+    zipfile.ZipFile(*source.glob("dist/*.whl")).extractall(site)
+    script = "import sys, dsquant.cli; print(dsquant.__file__); sys.exit(dsquant.cli.main())"
+    output = run(sys.executable, "-c", script, "train", "--steps", 2, *short, cwd=site)
+    assert str(site) in output
+    assert summary(site / "runs/train-1")["backend"] == "cpu"
