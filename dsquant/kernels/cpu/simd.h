@@ -25,9 +25,9 @@ constexpr int kLanes = LANES;
 constexpr int kPack = 4;  // vectors whose codes are packed together
 constexpr int kRun = kPack * kLanes;
 
-template <class T, int Lanes = kLanes>
+template <class T>
 struct VectorOf {
-  typedef T Type __attribute__((vector_size(Lanes * sizeof(T))));
+  typedef T Type __attribute__((vector_size(kLanes * sizeof(T))));
 };
 using Floats = VectorOf<float>::Type;
 using Ints = VectorOf<int32_t>::Type;
@@ -66,15 +66,25 @@ INLINE Words lane_numbers() {
   return numbers;
 }
 
-template <int Lanes = kLanes>
-INLINE uint32_t largest_lane(typename VectorOf<uint32_t, Lanes>::Type words) {
-  if constexpr (Lanes == 4) {
-    return greater(greater(words[0], words[1]), greater(words[2], words[3]));
-  } else {
-    using Half = typename VectorOf<uint32_t, Lanes / 2>::Type;
-    const char* bytes = reinterpret_cast<const char*>(&words);
-    return largest_lane<Lanes / 2>(greater(load<Half>(bytes), load<Half>(bytes + sizeof(Half))));
-  }
+INLINE uint32_t largest_lane(Words words) {
+#if USE_AVX2
+  __m128i half = _mm256_extracti128_si256((__m256i)words, 1);
+  half = _mm_max_epu32(half, _mm256_castsi256_si128((__m256i)words));
+  half = _mm_max_epu32(half, _mm_shuffle_epi32(half, 0x4E));
+  return _mm_cvtsi128_si32(_mm_max_epu32(half, _mm_shuffle_epi32(half, 0xB1)));
+#else
+  uint32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = greater(largest, words[lane]);
+  return largest;
+#endif
+}
+
+INLINE bool maybe_any_lane(Ints mask) {
+#if USE_AVX2
+  return _mm256_movemask_ps((__m256)mask);
+#else
+  return true;  // cheaper than finding out
+#endif
 }
 
 INLINE Floats square_root(Floats values) {
@@ -122,10 +132,10 @@ INLINE Ints load_codes(const uint8_t* codes, int i) {
   if constexpr (Bits == 8) {
     return IsSigned ? widen<int8_t>(codes + i) : widen<uint8_t>(codes + i);
   } else {
-    uint32_t eights[(kLanes + 7) / 8] = {};
+    uint32_t eights[2] = {};
     std::memcpy(eights, codes + i / 2, kLanes / 2);
-    Words spread;
-    for (int lane = 0; lane < kLanes; ++lane) spread[lane] = eights[lane / 8];
+    const Words first = Words{} + eights[0];
+    const Words spread = kLanes <= 8 ? first : lane_numbers() < 8 ? first : Words{} + eights[1];
     const Words raised = spread << (28 - lane_numbers() % 8 * 4);
     return IsSigned ? (Ints)raised >> 28 : (Ints)(raised >> 28);
   }

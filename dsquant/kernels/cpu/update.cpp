@@ -54,8 +54,12 @@ __attribute__((noinline)) static void update_block(const Scalars& scalars, const
                {std::get<K>(codecs).decode(data.moments[K].codes, i)...}, {}, {}};
     RULE(s, e);
     const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
-    Weight::write(data.weight + i, to_float(to_bits(e.weight) | bad), noise(counters, 0));
-    ((moments[K][v] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
+    if (__builtin_expect(maybe_any_lane(bad), 0)) {
+      e.weight = to_float(to_bits(e.weight) | bad);
+      ((e.moments[K] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
+    }
+    Weight::write(data.weight + i, e.weight, noise(counters, 0));
+    ((moments[K][v] = e.moments[K]), ...);
     (std::get<K>(codecs).observe(moments[K][v]), ...);
     ((CodecOf<K>::kHasSlack ? void(yardsticks[K][v] = e.yardsticks[K]) : void()), ...);
   }
