@@ -14,7 +14,7 @@ from dsquant.errors import CheckpointError, ConfigError, DSQuantError, Unsupport
 from dsquant.kernels import noise
 from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment, Rule, Scalars
-from dsquant.optim import moments
+from dsquant.optim import flattened, moments
 from dsquant.optim import state_dict as stored_state
 from dsquant.optim.placement import Placement, local, place
 
@@ -118,7 +118,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
                 if param.grad is not None:
                     name = _name_of(group, number, index)
                     stepped[param], job = self._prepare(param, settings.bits, name)
-                    jobs_by_step[stepped[param]["step"]].append(job)
+                    jobs_by_step[int(stepped[param]["step"].item()) + 1].append(job)
             for step, jobs in jobs_by_step.items():
                 batches[settings, step] += jobs
 
@@ -130,14 +130,16 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         torch.autograd.graph.increment_version(list(stepped))
         for param, state in stepped.items():
             self.state[param].update(state)
+        if stepped:
+            torch._foreach_add_([state["step"] for state in stepped.values()], 1)
 
     def _prepare(self, param: torch.Tensor, bits: int, name: str) -> tuple[State, Job]:
-        """The state after this step, and the job that makes it so. Nothing is changed yet."""
+        """The state to step, and the job that steps it. Nothing is changed yet."""
         weight, grad = local(param), _local_gradient(param, name)
         _check_tensor(weight, name)
         placement, state = self._place(param, bits), self.state.get(param)
         if not state:
-            state = {"step": 0}
+            state = {"step": stored_state.step_counter(0)}
             for kind, codec in zip(self._moments, placement.codecs, strict=True):
                 state[kind.name] = moments.zeros(param, codec, placement)
         encoded = self._encoded(state, placement, weight.device)
@@ -147,7 +149,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             assert encoded is not None
         key = state.get("noise_key", self._identity(param).noise_key)
         job = Job(weight, grad, encoded, key & noise.MASK, placement.origin, placement.row_stride)
-        return {**state, "step": int(state["step"]) + 1, "noise_key": key}, job
+        return {**state, "noise_key": key}, job
 
     def _encoded(self, state: State, placement: Placement, device: torch.device) -> Any:
         encoded = tuple(
@@ -156,7 +158,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             else None
             for kind, codec in zip(self._moments, placement.codecs, strict=True)
         )
-        return encoded if "step" in state and all(encoded) else None
+        return encoded if torch.is_tensor(state.get("step")) and all(encoded) else None
 
     # State dicts. Hooks pack and unpack them, so that a user's own hooks see the stored form.
 
@@ -164,8 +166,13 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         """As in PyTorch, with each quantized moment as a dict of plain tensors."""
 
         def pack(_: torch.optim.Optimizer, state_dict: State) -> None:
-            states = state_dict["state"]
-            state_dict["state"] = {key: stored_state.pack(state) for key, state in states.items()}
+            keys = (key for group in state_dict["param_groups"] for key in group["params"])
+            params = (param for group in self.param_groups for param in group["params"])
+            flat = {key for key, p in zip(keys, params, strict=True) if flattened.is_flattened(p)}
+            state_dict["state"] = {
+                key: stored_state.as_floats(state) if key in flat else stored_state.pack(state)
+                for key, state in state_dict["state"].items()
+            }
 
         with self.register_state_dict_post_hook(pack, prepend=True):
             return super().state_dict()
@@ -175,8 +182,16 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         states: dict[torch.Tensor, State] = {}
 
         def unpack(_: torch.optim.Optimizer, state_dict: State) -> State:
-            groups = self._loaded_groups(state_dict)
-            states.update(self._loaded_states(state_dict["state"], groups))
+            try:
+                groups = self._loaded_groups(state_dict)
+                states.update(self._loaded_states(state_dict["state"], groups))
+            except CheckpointError as error:
+                if not stored_state.shares_memory(state_dict, self.state):
+                    raise
+                raise CheckpointError(
+                    f"{error}. This state dict shares the optimizer's memory: if a checkpoint was "
+                    "read into it, the state is changed, so load one again before training."
+                ) from None
             # PyTorch would cast the moments to each parameter's dtype.
             return {"state": {}, "param_groups": groups}
 
@@ -221,6 +236,8 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     def _unpack(self, saved: State, param: torch.Tensor, bits: int, name: str) -> State:
         placement = self._place(param, bits)
         state, converted = stored_state.unpack(saved, param, self._moments, placement, name)
+        if flattened.is_flattened(param):  # its state is always stored as floats
+            converted = {change for change in converted if change[0] != 32}
         for before, after in converted:
             warnings.warn(
                 f"{type(self).__name__} is converting {before}-bit optimizer state to {after} bits",

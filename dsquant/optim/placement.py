@@ -15,6 +15,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.formats import BLOCK_SIZES, LARGEST_BLOCK, SMALLEST_BLOCK, Codec, Layout
 from dsquant.kernels.rules import Moment
+from dsquant.optim import flattened
 
 SMALLEST_QUANTIZED = 4096
 
@@ -47,14 +48,16 @@ def place(
     """`partitions` is the number of ranks over which an engine has cut a flat parameter."""
     if isinstance(param, DTensor):
         return _place_shard(param._spec, moments, bits)
-    return _place_whole(param.shape, moments, bits, partitions)
+    if flattened.is_flattened(param):
+        return _place_whole(param.shape, moments, bits, flattened.whole_size(param))
+    return _place_whole(param.shape, moments, bits, param.numel() * partitions)
 
 
 @functools.lru_cache(maxsize=4096)
 def _place_whole(
-    shape: torch.Size, moments: tuple[Moment, ...], bits: int, partitions: int
+    shape: torch.Size, moments: tuple[Moment, ...], bits: int, whole_size: int
 ) -> Placement:
-    if shape.numel() * partitions < SMALLEST_QUANTIZED:
+    if whole_size < SMALLEST_QUANTIZED:
         bits = 32
     layout = Layout.of(tuple(shape), BLOCK_SIZES.get(bits, LARGEST_BLOCK))
     return Placement(tuple(m.codec(bits) for m in moments), layout, layout, 0, layout.cols)
@@ -66,7 +69,8 @@ def _place_shard(spec: Any, moments: tuple[Moment, ...], bits: int) -> Placement
     if any(placement.is_partial() for placement in spec.placements):
         raise UnsupportedError(f"a parameter of shape {shape} is placed as {spec.placements}")
     # The shards of a vector would cut blocks.
-    codecs, _, whole, _, _ = _place_whole(spec.shape, moments, bits if len(shape) > 1 else 32, 1)
+    bits = bits if len(shape) > 1 else 32
+    codecs, _, whole, _, _ = _place_whole(spec.shape, moments, bits, math.prod(shape))
 
     pieces = [1] * len(shape)
     for placement, ranks in zip(spec.placements, spec.mesh.shape, strict=True):

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_leaves
 
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels.formats import Encoded, Layout
 from dsquant.kernels.rules import Moment
-from dsquant.optim import moments
+from dsquant.optim import moments, peers
 from dsquant.optim.placement import Placement, distribute_like, local
 from dsquant.tensors import QuantizedState, stored
 
@@ -17,6 +18,33 @@ from dsquant.tensors import QuantizedState, stored
 def pack(state: Mapping[str, Any]) -> dict[str, Any]:
     """Quantized moments become dicts of plain tensors, which share the live state's memory."""
     return {key: _pack_moment(value) for key, value in state.items()}
+
+
+def as_floats(state: Mapping[str, Any]) -> dict[str, Any]:
+    """For FSDP1, which cuts and joins the moments itself, and wants all else equal on all ranks.
+
+    They are decoded into host memory, since the device may have no room for them.
+    """
+    return {
+        key: value.dequantize().cpu() if isinstance(value, QuantizedState) else value
+        for key, value in state.items()
+        if key != "noise_key"
+    }
+
+
+def step_counter(step: int) -> torch.Tensor:
+    """A tensor, as in PyTorch, so that loading in place restores it with the moments."""
+    return torch.tensor(step, dtype=torch.float64, device="cpu")
+
+
+def shares_memory(saved: Any, live: Mapping[torch.Tensor, Mapping[str, Any]]) -> bool:
+    """Whether `saved` came from this state's own state_dict(), as for loading in place."""
+
+    def addresses(nest: Any) -> set[int]:
+        tensors = (local(leaf) for leaf in tree_leaves(nest) if torch.is_tensor(leaf))
+        return {tensor.data_ptr() for tensor in tensors if type(tensor) is torch.Tensor} - {0}
+
+    return bool(addresses(saved) & addresses([pack(state) for state in live.values()]))
 
 
 def _pack_moment(moment: Any) -> Any:
@@ -38,6 +66,7 @@ def unpack(
     name: str,
 ) -> tuple[dict[str, Any], set[tuple[int, int]]]:
     """New live state in `placement`'s format, and the (from, to) bits of what was converted."""
+    saved = peers.translate(saved, param.shape, name)
     needed = {"step", *(kind.name for kind in kinds)}
     if missing := needed - saved.keys():
         raise CheckpointError(f"{name} lacks {sorted(missing)}; it has {sorted(saved)}")
@@ -48,6 +77,7 @@ def unpack(
         for key in ("step", "noise_key")
         if key in saved
     }
+    state["step"] = step_counter(state["step"])
     converted = set()
     for kind, codec in zip(kinds, placement.codecs, strict=True):
         moment_name = f"{kind.name} of {name}"

@@ -34,7 +34,7 @@ def interrupted_and_not(config, folder):
     assert_identical(weights(resumed), weights(engine))
     assert_identical(state(resumed), state(engine))
 
-    steps = {state["step"] for state in resumed.basic_optimizer.state.values()}
+    steps = {int(state["step"]) for state in resumed.basic_optimizer.state.values()}
     # Without ZeRO, DeepSpeed's 16-bit wrapper takes one step of its own at set-up.
     extra = not engine.zero_optimization() and engine.optimizer is not engine.basic_optimizer
     assert steps == {12 - engine.skipped_steps + extra}, steps

@@ -157,5 +157,7 @@ def test_bytes_per_parameter_on_real_shapes(model, bits, most):
     report = dsquant.memory_report(optimizer)
     assert report.parameters == {"gpt2": 124_439_808, "smollm2": 134_515_008}[model]
     stored = torch.utils._pytree.tree_leaves(optimizer.state_dict())
-    assert report.state == sum(t.untyped_storage().nbytes() for t in stored if torch.is_tensor(t))
+    assert report.state == sum(
+        t.untyped_storage().nbytes() for t in stored if getattr(t, "ndim", 0)
+    )
     assert bits / 4 < report.bytes_per_parameter <= most

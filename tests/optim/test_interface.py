@@ -14,7 +14,7 @@ from tests.support import assert_identical, parameters, snapshot, train
 
 
 def bits_of(optimizer, param):
-    moments = [value for value in optimizer.state[param].values() if torch.is_tensor(value)]
+    moments = [value for value in optimizer.state[param].values() if getattr(value, "ndim", 0)]
     return [moment.bits if isinstance(moment, QuantizedState) else 32 for moment in moments]
 
 
