@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from dsquant import kernels, log
-from dsquant.deepspeed import internals, named
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
+from dsquant.optim import named
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 

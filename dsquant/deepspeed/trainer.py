@@ -12,8 +12,9 @@ import torch
 from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
 from dsquant.config import refuse_near_miss
-from dsquant.deepspeed import internals, named
+from dsquant.deepspeed import internals
 from dsquant.errors import CheckpointError, ConfigError
+from dsquant.optim import named
 from dsquant.textfiles import read_text
 
 # DeepSpeed passes over a top-level key that it does not know, and so over a misspelt one.

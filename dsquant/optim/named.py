@@ -1,4 +1,4 @@
-"""The optimizers by their names in a DeepSpeed config: "DSQuant" and the class's name."""
+"""The optimizers by their names in a JSON or YAML config: "DSQuant" and the class's name."""
 
 import inspect
 from collections.abc import Iterable, Mapping
