@@ -1,4 +1,4 @@
-"""`deepspeed launch ...` runs this folder. It takes the arguments of `dsquant train`."""
+"""`deepspeed launch ...` and `torchrun launch ...` run this, with `dsquant train`'s arguments."""
 
 import sys
 from pathlib import Path

@@ -18,7 +18,9 @@ def _at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str],
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--deepspeed_config", type=Path, metavar="JSON", help="default: ZeRO-2 with 8-bit AdamW")
+    engine = parser.add_mutually_exclusive_group().add_argument
+    engine("--deepspeed_config", type=Path, metavar="JSON", help="default: ZeRO-2, 8-bit AdamW")
+    engine("--config", type=Path, metavar="YAML", help="train under FSDP or DDP instead")
     add("--model", help="a hub name or a folder; default: a new Llama of a million parameters")
     add("--data", type=Path, help="a text or JSON Lines file; default: Python's documentation")
     add("--field", default="text", help="the field of a JSON line that holds the text (text)")

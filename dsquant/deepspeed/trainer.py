@@ -26,10 +26,13 @@ _COMMON_KEYS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
 )
+_PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """JSON as DeepSpeed reads it, with comments and trailing commas, in any Unicode encoding."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise ConfigError(f"--deepspeed_config takes JSON; pass {path} as --config")
     try:
         config = hjson.loads(read_text(path), object_pairs_hook=dict_raise_error_on_duplicate_keys)
     except ConfigError:
@@ -76,9 +79,9 @@ def override(config: dict[str, Any], lr: float | None, bits: int | None) -> dict
     return config
 
 
-def start_ranks() -> None:
+def start_ranks(share_gpu: bool) -> None:
     internals.skip_shared_memory_op()
-    deepspeed.init_distributed(verbose=False)
+    deepspeed.init_distributed("gloo" if share_gpu else None, verbose=False)
 
 
 class DeepSpeedTrainer:
@@ -92,6 +95,8 @@ class DeepSpeedTrainer:
         self.device: torch.device = self._engine.device
         self.micro_batch_size: int = self._engine.train_micro_batch_size_per_gpu()
         self.accumulation_steps: int = self._engine.gradient_accumulation_steps()
+        dtype = self._engine.get_data_types()[0]
+        self.fixed_settings: dict[str, Any] = {"precision": _PRECISIONS[dtype]}
 
     def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
         for micro_step in range(self.accumulation_steps):
@@ -102,6 +107,23 @@ class DeepSpeedTrainer:
         self._engine.save_checkpoint(folder.parent, folder.name, save_latest=False)
 
     def load(self, folder: Path) -> None:
+        self._require_same_partitions(folder)
         loaded, _ = self._engine.load_checkpoint(str(folder.parent), folder.name)
         if loaded is None:
             raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")
+
+    def _require_same_partitions(self, folder: Path) -> None:
+        """Without the files that it looks for, DeepSpeed may go on with fresh optimizer state."""
+        stage = self._engine.zero_optimization_stage()
+        ranks = len(list(folder.glob("*zero_pp_rank_*_optim_states.pt")))
+        saved_stage = 3 if any(folder.glob("zero_pp_rank_*_model_states.pt")) else min(ranks, 1)
+        saved, ours = _layout(saved_stage, ranks), _layout(stage, self._engine.dp_world_size)
+        if saved != ours:
+            raise CheckpointError(
+                f"{folder} was saved by {saved}, and this run is {ours}. DeepSpeed resumes only "
+                "the layout that it saved; `dsquant convert` makes another."
+            )
+
+
+def _layout(stage: int, ranks: int) -> str:
+    return f"ZeRO-{3 if stage == 3 else '1 or 2'} on {ranks} rank(s)" if stage else "ZeRO-0"

@@ -67,6 +67,12 @@ def pretrained(name: str, sequence_length: int) -> LanguageModel:
     return LanguageModel(module, tokenize)
 
 
+def blocks(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The transformer layers, innermost first: the units that FSDP gathers one at a time."""
+    kinds = getattr(module, "_no_split_modules", None) or ()
+    return [part for part in module.modules() if type(part).__name__ in kinds][::-1]
+
+
 def next_token_loss(module: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
     loss: torch.Tensor = module(input_ids=tokens, labels=tokens).loss
     return loss

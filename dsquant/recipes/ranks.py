@@ -3,15 +3,22 @@
 import atexit
 import os
 import socket
+import uuid
 from collections.abc import Callable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from dsquant.errors import DSQuantError
+from dsquant.errors import ConfigError, DSQuantError
 
 Result = TypeVar("Result")
+
+
+def share_gpu() -> bool:
+    """For trying a job of several ranks on one GPU, which NCCL refuses and gloo allows."""
+    return os.environ.get("DSQUANT_SHARE_GPU") == "1"
 
 
 def prepare_environment() -> None:
@@ -23,6 +30,8 @@ def prepare_environment() -> None:
             port = str(probe.getsockname()[1])
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    if share_gpu():
+        os.environ["LOCAL_RANK"] = "0"  # both engines take their device from it
     if "OMP_NUM_THREADS" not in os.environ:
         neighbours = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
         torch.set_num_threads(max(torch.get_num_threads() // neighbours, 1))
@@ -30,18 +39,43 @@ def prepare_environment() -> None:
 
 def on_first_rank(action: Callable[[], Result]) -> Result:
     """Run `action` on rank 0. Every rank gets its result or raises its error, so none waits."""
-    outcome: list[Any] = [None, None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = action()
-        except DSQuantError as error:
-            outcome[1] = error
-        except OSError as error:
-            outcome[1] = DSQuantError(str(error))
+    outcome = [_attempt(action) if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]  # type: ignore[no-any-return]
+    if isinstance(outcome[0], DSQuantError):
+        raise outcome[0]
+    return cast(Result, outcome[0])
+
+
+def on_every_rank(action: Callable[[], Result]) -> list[Result]:
+    """Each rank's result. If `action` fails on any, all raise the error of the first such rank."""
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, _attempt(action))
+    for outcome in outcomes:
+        if isinstance(outcome, DSQuantError):
+            raise outcome
+    return outcomes
+
+
+def _attempt(action: Callable[[], Result]) -> Result | DSQuantError:
+    try:
+        return action()
+    except DSQuantError as error:
+        return error
+    except OSError as error:
+        return DSQuantError(str(error))
+
+
+def require_shared(folder: Path) -> None:
+    """On a disk of its own, a node's part of each checkpoint would go missing."""
+    probe = folder / on_first_rank(lambda: f".probe-{uuid.uuid4().hex}")
+    on_first_rank(probe.touch)
+    visible = on_every_rank(probe.exists)
+    on_first_rank(probe.unlink)
+    if not all(visible):
+        raise ConfigError(
+            f"rank {visible.index(False)} cannot see rank 0's {folder}. "
+            "--output must be on a file system that all nodes share."
+        )
 
 
 def total(*numbers: float, device: torch.device) -> list[float]:

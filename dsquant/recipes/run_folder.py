@@ -10,9 +10,6 @@ from typing import Any
 
 from dsquant.errors import CheckpointError, ConfigError
 
-VERSION = 1
-_MANIFEST = "recipe.json"
-
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -48,53 +45,35 @@ class RunFolder:
         partial.mkdir(parents=True)
         return partial
 
-    def commit_checkpoint(self, partial: Path, step: int, settings: dict[str, Any]) -> Path:
-        """Once every rank has written: one rename makes the checkpoint complete."""
-        files = [file for file in sorted(partial.rglob("*")) if file.is_file()]
-        for file in (*files, self._metrics):
-            _sync(file)
-        sizes = {str(file.relative_to(partial)): file.stat().st_size for file in files}
-        manifest = {"version": VERSION, "step": step, "settings": settings, "files": sizes}
-        _replace(partial / _MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    def commit_checkpoint(self, partial: Path, step: int) -> None:
+        """Once all its files are on disk: one rename makes the checkpoint complete."""
+        sync(self._metrics)
+        sync(partial)
         complete = partial.rename(self._checkpoints / f"step-{step}")
         _replace(self._checkpoints / "latest", complete.name)  # for zero_to_fp32.py
-        return complete
 
-    def newest_checkpoint(self, settings: dict[str, Any]) -> tuple[Path, int]:
-        """The checkpoint to resume from and its step, once it is known to be whole and to fit."""
-        complete = self._complete()
-        if not complete:
-            raise CheckpointError(f"--resume found no complete checkpoint in {self._checkpoints}")
-        step = max(complete)
-        folder = complete[step]
-        way_out = f"To resume from an earlier checkpoint, move {folder} away."
-        try:
-            manifest = json.loads((folder / _MANIFEST).read_text(encoding="utf-8"))
-            if manifest["version"] > VERSION:
-                raise CheckpointError(f"{folder} is of a newer format. Upgrade dsquant.")
-            sizes, saved = manifest["files"], manifest["settings"]
-        except CheckpointError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
+    def newest_checkpoint(self) -> tuple[Path, int]:
+        if not (complete := self._complete()):
             raise CheckpointError(
-                f"cannot read {folder / _MANIFEST}: {error}. {way_out}"
-            ) from error
-        for name, size in sizes.items():
-            file = folder / name
-            if not file.is_file() or file.stat().st_size != size:
-                found = f"has {file.stat().st_size} bytes" if file.is_file() else "is missing"
-                raise CheckpointError(f"{file} {found}, and was saved with {size}. {way_out}")
-        for key, value in settings.items():
-            if saved.get(key) != value:
-                raise CheckpointError(
-                    f"{folder} was trained with {key} {saved.get(key)}, and this run has {value}"
-                )
-        return folder, step
+                f"--resume found no complete checkpoint in {self._checkpoints}. To start from "
+                "the beginning, leave out --resume and choose a new --output."
+            )
+        return complete[max(complete)], max(complete)
 
     def forget_metrics_after(self, step: int) -> None:
         """Those steps will run again. A kill may also have left half a line."""
-        text = self._metrics.read_text(encoding="utf-8") if self._metrics.exists() else ""
-        kept = [line for line in text.split("\n")[:-1] if json.loads(line)["step"] <= step]
+        text = self._metrics.read_text("utf-8", "replace") if self._metrics.exists() else ""
+        kept = []
+        for number, line in enumerate(text.split("\n")[:-1], 1):
+            try:
+                if (logged := json.loads(line)["step"]) <= step:
+                    kept.append(line)
+            except (ValueError, KeyError, TypeError):
+                raise CheckpointError(
+                    f"{self._metrics}, line {number}, is not a step's record; remove the line"
+                ) from None
+            if logged >= step:
+                break
         _replace(self._metrics, "".join(line + "\n" for line in kept))
 
     def _complete(self) -> dict[int, Path]:
@@ -102,7 +81,7 @@ class RunFolder:
         return {int(f.name[5:]): f for f in folders if re.fullmatch(r"step-\d+", f.name)}
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -113,6 +92,6 @@ def _sync(path: Path) -> None:
 def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
-    _sync(draft)
+    sync(draft)
     draft.replace(path)
-    _sync(path.parent)
+    sync(path.parent)

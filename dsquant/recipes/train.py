@@ -5,21 +5,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
 from dsquant import kernels, memory_report
-from dsquant.deepspeed import trainer as under_deepspeed
 from dsquant.errors import ConfigError, DSQuantError
 from dsquant.hf import models
 from dsquant.kernels.noise import digest
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 from dsquant.optim.placement import local
-from dsquant.recipes import data, ranks
+from dsquant.recipes import checkpoints, data, ranks
 from dsquant.recipes.run_folder import RunFolder
 
 _FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
@@ -30,6 +29,7 @@ class Options:
     """The command line; see `dsquant train --help`."""
 
     deepspeed_config: Path | None
+    config: Path | None
     model: str | None
     data: Path | None
     field: str
@@ -51,6 +51,7 @@ class Trainer(Protocol):
     device: torch.device
     micro_batch_size: int
     accumulation_steps: int
+    fixed_settings: dict[str, Any]  # which a resumed run must keep
 
     def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
         """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n."""
@@ -60,38 +61,72 @@ class Trainer(Protocol):
     def load(self, folder: Path) -> None: ...
 
 
+class _Engine(NamedTuple):
+    name: str
+    start_ranks: Callable[[bool], None]
+    trainer: Callable[[torch.nn.Module], Trainer]
+
+
 def run(options: Options) -> None:
     if options.resume and options.output is None:
         raise ConfigError("--resume needs the --output folder of the run")
-    config = under_deepspeed.override(_config(options), options.lr, options.bits)
+    engine = _pytorch(options.config, options) if options.config else _deepspeed(options)
     documents = (
         data.read_documents(options.data, options.field)
         if options.data
         else data.python_documentation()
     )
     ranks.prepare_environment()
-    under_deepspeed.start_ranks()
+    engine.start_ranks(ranks.share_gpu())
     output = options.output
     folder = ranks.on_first_rank(
         lambda: RunFolder(output) if options.resume and output else RunFolder.create(output)
     )
+    if not options.resume:  # a resume reads the checkpoint on every rank, which shows the same
+        ranks.require_shared(folder.path)
     torch.manual_seed(options.seed)
     length = options.sequence_length
     model = (
         models.pretrained(options.model, length) if options.model else models.small_llama(length)
     )
     corpus = data.Corpus(model.tokenize(documents), length, options.seed)
-    parameters = sum(param.numel() for param in model.module.parameters())
+    shapes = {name: list(param.shape) for name, param in model.module.named_parameters()}
+    parameters = sum(map(math.prod, shapes.values()))
     _say(
         f"Training {options.model or 'a small Llama'} ({parameters:,} parameters) on "
         f"{options.data or 'the Python language reference'}, with {dist.get_world_size()} rank(s)"
     )
-    Run(options, under_deepspeed.DeepSpeedTrainer(model.module, config), corpus, folder).train()
+    trainer = engine.trainer(model.module)
+    identity = checkpoints.Identity(engine.name, shapes, _fixed_settings(options, trainer, corpus))
+    Run(options, trainer, corpus, folder, identity).train()
 
 
-def _config(options: Options) -> dict[str, Any]:
-    if options.deepspeed_config:
-        return under_deepspeed.read_config(options.deepspeed_config)
+# An engine is imported only once it is chosen.
+
+
+def _pytorch(path: Path, options: Options) -> _Engine:
+    from dsquant.fsdp import settings, trainer
+
+    config = settings.read_config(path, options.lr, options.bits)
+    return _Engine(
+        "PyTorch",
+        trainer.start_ranks,
+        lambda model: trainer.FSDPTrainer(model, models.blocks(model), config),
+    )
+
+
+def _deepspeed(options: Options) -> _Engine:
+    from dsquant.deepspeed import trainer
+
+    path = options.deepspeed_config
+    config = trainer.read_config(path) if path else _default_config(options)
+    config = trainer.override(config, options.lr, options.bits)
+    return _Engine(
+        "DeepSpeed", trainer.start_ranks, lambda model: trainer.DeepSpeedTrainer(model, config)
+    )
+
+
+def _default_config(options: Options) -> dict[str, Any]:
     lr = _FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR
     return {
         "train_micro_batch_size_per_gpu": 8,
@@ -102,6 +137,24 @@ def _config(options: Options) -> dict[str, Any]:
     }
 
 
+def _batch_size(trainer: Trainer) -> int:
+    return trainer.micro_batch_size * trainer.accumulation_steps * dist.get_world_size()
+
+
+def _fixed_settings(options: Options, trainer: Trainer, corpus: data.Corpus) -> dict[str, Any]:
+    # A checkpoint brings the optimizer's settings back, and would overrule an edited config.
+    optimizer = {f"optimizer.params.{k}": v for k, v in trainer.optimizer.defaults.items()}
+    optimizer.pop("optimizer.params.bits", None)
+    return {
+        "--sequence-length": options.sequence_length,
+        "--seed": options.seed,
+        "the tokens": corpus.fingerprint,
+        "the batch size": _batch_size(trainer),
+        **trainer.fixed_settings,
+        **optimizer,
+    }
+
+
 def _say(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, flush=True)
@@ -109,19 +162,16 @@ def _say(message: str) -> None:
 
 class Run:
     def __init__(
-        self, options: Options, trainer: Trainer, corpus: data.Corpus, folder: RunFolder
+        self,
+        options: Options,
+        trainer: Trainer,
+        corpus: data.Corpus,
+        folder: RunFolder,
+        identity: checkpoints.Identity,
     ) -> None:
         self.options, self.trainer, self.corpus, self.folder = options, trainer, corpus, folder
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.batch_size = trainer.micro_batch_size * trainer.accumulation_steps * self.ranks
-        # A resumed run that differed in these would not continue the saved one.
-        self.settings = {
-            "--sequence-length": options.sequence_length,
-            "--seed": options.seed,
-            "--lr": options.lr,
-            "the tokens": corpus.fingerprint,
-            "the batch size": self.batch_size,
-        }
+        self.batch_size, self.identity = _batch_size(trainer), identity
 
     def train(self) -> None:
         options = self.options
@@ -148,7 +198,7 @@ class Run:
                 record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
                 self.folder.log({**record, "seconds": round(seconds[-1], 4)})
             if step % options.save_every == 0 or step == options.steps:
-                self._save(step)
+                checkpoints.save(self.folder, step, self.identity, self.trainer.save)
         timed = seconds[1:] or seconds  # the first step compiles
         self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
 
@@ -179,19 +229,13 @@ class Run:
             summed += models.next_token_loss(trainer.model, tokens).item() * len(tokens) * counts
         return ranks.total(summed, device=trainer.device)[0] / len(self.corpus.held_out)
 
-    def _save(self, step: int) -> None:
-        partial = ranks.on_first_rank(lambda: self.folder.begin_checkpoint(step))
-        self.trainer.save(partial)
-        dist.barrier()
-        ranks.on_first_rank(lambda: self.folder.commit_checkpoint(partial, step, self.settings))
-
     def _resume(self) -> int:
-        checkpoint, step = ranks.on_first_rank(lambda: self.folder.newest_checkpoint(self.settings))
+        checkpoint, step = checkpoints.newest(self.folder, self.identity)
         if step > self.options.steps:
             raise ConfigError(
                 f"--steps {self.options.steps} is the total, and {checkpoint} is past it"
             )
-        self.trainer.load(checkpoint)
+        ranks.on_every_rank(lambda: self.trainer.load(checkpoint))
         ranks.on_first_rank(lambda: self.folder.forget_metrics_after(step))
         _say(f"Resumed from {checkpoint}")
         return step

@@ -4,22 +4,12 @@ import sys
 import zipfile
 
 import pytest
-import tokenizers
-import transformers
 
 from dsquant.recipes.data import python_documentation
 from tests.recipes.commands import deepspeed_launch, losses, metrics, run, summary, train_in_rank
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def short(tmp_path_factory):
-    """Arguments for a run of a moment."""
-    text = tmp_path_factory.mktemp("data") / "text.txt"
-    text.write_text(python_documentation()[0][:3000], encoding="utf-8")
-    return "--data", text, "--sequence-length", 8
 
 
 def test_deepspeed_launch_learns_on_two_ranks_through_the_compiled_kernel(tmp_path):
@@ -43,21 +33,6 @@ def test_every_config_trains(ranks, tmp_path, short, config):
     assert f"{block['params']['bits']}bit" in config.name
     least = block["params"]["bits"] / 8 * (3 if "ademamix" in config.name else 2)
     assert least <= result["state_bytes_per_parameter"] < least + 0.15
-
-
-@pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
-    """A pretrained model's files, with dropout."""
-    folder, tokenizer = tmp_path_factory.mktemp("model"), tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(
-        python_documentation(), 300, special_tokens=["<end>"], show_progress=False
-    )
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>"
-    ).save_pretrained(folder)
-    config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=64, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return folder
 
 
 @pytest.mark.parametrize("config", ["zero2_adamw4bit", "zero3_adamw8bit"])

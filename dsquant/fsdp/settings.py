@@ -1,0 +1,76 @@
+"""The training recipe's YAML config."""
+
+import copy
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from dsquant import config
+from dsquant.errors import ConfigError
+from dsquant.optim import named
+from dsquant.textfiles import read_yaml
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
+
+    strategy: Literal["fsdp2", "hsdp", "fsdp1", "ddp"]
+    optimizer: dict[str, Any]  # as in a DeepSpeed config
+    micro_batch_size: config.Steps = 8
+    accumulation_steps: config.Steps | None = None
+    batch_size: config.Steps | None = None  # of all ranks; sets accumulation_steps
+    gradient_clipping: config.NonNegative = 0.0
+    warmup_steps: Annotated[config.Integer, pydantic.Field(ge=0)] = 0
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    cpu_offload: bool = False
+    shard_size: config.Steps | None = None
+    use_orig_params: bool = True
+
+    @pydantic.model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for key, owner in (("shard_size", "hsdp"), ("use_orig_params", "fsdp1")):
+            if key in self.model_fields_set and self.strategy != owner:
+                raise ValueError(f"{key} is for strategy {owner}, not {self.strategy}")
+        if self.cpu_offload and self.strategy == "ddp":
+            raise ValueError("ddp has no cpu_offload; use strategy fsdp2")
+        if self.batch_size and self.accumulation_steps:
+            raise ValueError("give batch_size or accumulation_steps, not both")
+        return self
+
+    def accumulation_on(self, ranks: int) -> int:
+        """Micro-batches per step."""
+        steps, at_once = self.accumulation_steps or 1, self.micro_batch_size * ranks
+        if self.batch_size:
+            steps, rest = divmod(self.batch_size, at_once)
+            if rest:
+                raise ConfigError(
+                    f"batch_size {self.batch_size} is not a multiple of micro_batch_size "
+                    f"{self.micro_batch_size} times {ranks} rank(s)"
+                )
+        if steps > 1 and self.cpu_offload and self.strategy == "fsdp1":
+            raise ConfigError("fsdp1 cannot accumulate gradients with cpu_offload; use fsdp2")
+        return steps
+
+
+def read_config(path: Path, lr: float | None = None, bits: int | None = None) -> Settings:
+    """The file with the command line's settings, checked as far as it can be without a model."""
+    values = read_yaml(path)
+    if not isinstance(values, dict):
+        raise ConfigError(f"{path} should hold keys and values, such as `strategy: fsdp2`")
+    if "zero_optimization" in values:
+        raise ConfigError(f"{path} is a DeepSpeed config; pass it as --deepspeed_config")
+    for key in values:
+        if key not in Settings.model_fields:
+            raise config.unknown_name("key", key, Settings.model_fields, str(path))
+    settings = config.parse(Settings, values, str(path))
+    block = copy.deepcopy(settings.optimizer)
+    try:
+        if not named.is_ours(block.get("type")):
+            raise config.unknown_name("type", block.get("type"), named.CLASSES, "optimizer")
+        named.check(block)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    given = {key: value for key, value in (("lr", lr), ("bits", bits)) if value is not None}
+    block["params"] = {**(block.get("params") or {}), **given}
+    return settings.model_copy(update={"optimizer": block})

@@ -1,0 +1,177 @@
+"""The training recipe's engine, under FSDP2, HSDP, FSDP1 and DDP."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from dsquant.errors import ConfigError
+from dsquant.fsdp import training_state
+from dsquant.fsdp.settings import Settings
+from dsquant.optim import named
+from dsquant.optim.placement import local
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FP16_LOSS_SCALE = 2.0**12
+_STEPS_TO_DOUBLE_THE_SCALE = 1000
+
+
+def start_ranks(share_gpu: bool) -> None:
+    backend = "gloo"
+    if gpus := torch.cuda.device_count():
+        number = int(os.environ["LOCAL_RANK"])
+        if number >= gpus:
+            raise ConfigError(f"this node has {gpus} GPU(s), and more ranks were started on it")
+        torch.cuda.set_device(number)
+        # Offloaded shards need a backend for the CPU. A device mesh would swap "gloo" for NCCL.
+        backend = "cpu:gloo,cuda:gloo" if share_gpu else "cpu:gloo,cuda:nccl"
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+
+
+@dataclass
+class _Progress:
+    loss_scale: float
+    updates: int = 0
+    updates_at_this_scale: int = 0
+
+
+class FSDPTrainer:
+    def __init__(self, model: Module, blocks: Sequence[Module], config: Settings) -> None:
+        """Each of `blocks` is gathered on its own, and the rest of the model as one."""
+        ranks, on_gpu = dist.get_world_size(), torch.cuda.is_available()
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        self.micro_batch_size: int = config.micro_batch_size
+        self.accumulation_steps = config.accumulation_on(ranks)
+        self._config, self._replicas = config, _replicas(config, ranks)
+        if config.strategy == "ddp":
+            self.model = _ddp(model, config, self.device)
+        elif config.strategy == "fsdp1":
+            self.model = _fsdp1(model, blocks, config, self.device)
+        else:
+            self.model = _fsdp2(model, blocks, config, self.device, self._replicas)
+        self._parameters = [param for param in self.model.parameters() if param.requires_grad]
+        self.optimizer: torch.optim.Optimizer = named.build(config.optimizer, self._parameters)
+        self.fixed_settings: dict[str, Any] = {
+            "precision": config.precision,
+            "warmup_steps": config.warmup_steps,
+        }
+        self._progress = _Progress(_FP16_LOSS_SCALE if config.precision == "fp16" else 1.0)
+        self._schedule_next_update()
+
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
+        progress, count = self._progress, self.accumulation_steps
+        for micro_step in range(count):
+            # Under FSDP, putting off the reduction would keep whole gradients on every rank.
+            put_off = self._config.strategy == "ddp" and micro_step < count - 1
+            with self.model.no_sync() if put_off else contextlib.nullcontext():  # type: ignore[operator]
+                (loss_of(micro_step) * (progress.loss_scale / count)).backward()
+        if self._unscale_and_clip():
+            self.optimizer.step()
+            progress.updates += 1
+            self._schedule_next_update()
+        self.optimizer.zero_grad()
+
+    def save(self, folder: Path) -> None:
+        training_state.save(folder, self.model, self.optimizer, asdict(self._progress))
+
+    def load(self, folder: Path) -> None:
+        saved = training_state.load(folder, self.model, self.optimizer, asdict(self._progress))
+        self._progress = _Progress(**saved)
+        self._schedule_next_update()
+
+    def _schedule_next_update(self) -> None:
+        share = min((self._progress.updates + 1) / max(self._config.warmup_steps, 1), 1.0)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.optimizer.defaults["lr"] * share
+
+    @torch.no_grad()
+    def _unscale_and_clip(self) -> bool:
+        """False, on every rank alike, where fp16 overflowed and the step must be skipped."""
+        limit, scale = self._config.gradient_clipping, self._progress.loss_scale
+        scaling = self._config.precision == "fp16"
+        if not (limit or scaling):
+            return True
+        shards = [local(param.grad) for param in self._parameters if param.grad is not None]
+        squares = torch.nn.utils.get_total_norm(shards).to(self.device, torch.float64).square()
+        dist.all_reduce(squares)
+        norm = math.sqrt(squares.item() / self._replicas) / scale
+        if scaling:
+            self._adjust_loss_scale(overflowed=not math.isfinite(norm))
+            if not math.isfinite(norm):
+                return False
+        factor = (limit / norm if 0 < limit < norm else 1.0) / scale
+        if shards and factor != 1:
+            torch._foreach_mul_(shards, factor)
+        return True
+
+    def _adjust_loss_scale(self, overflowed: bool) -> None:
+        progress = self._progress
+        if overflowed and progress.loss_scale <= 1:
+            raise ConfigError("the gradients overflow fp16 at any loss scale; use precision bf16")
+        progress.updates_at_this_scale += 1
+        if overflowed or progress.updates_at_this_scale == _STEPS_TO_DOUBLE_THE_SCALE:
+            progress.loss_scale *= 0.5 if overflowed else 2
+            progress.updates_at_this_scale = 0
+
+
+def _replicas(config: Settings, ranks: int) -> int:
+    """How many ranks hold each weight."""
+    if config.strategy != "hsdp":
+        return ranks if config.strategy == "ddp" else 1
+    size = config.shard_size or int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if ranks % size:
+        raise ConfigError(f"shard_size {size} does not divide the {ranks} rank(s)")
+    return ranks // size
+
+
+def _ddp(model: Module, config: Settings, device: torch.device) -> Module:
+    if dtype := _DTYPES[config.precision]:
+        model.forward = torch.autocast(device.type, dtype)(model.forward)
+    devices = [device] if device.type == "cuda" else None
+    return DistributedDataParallel(model.to(device), devices, gradient_as_bucket_view=True)
+
+
+def _fsdp2(
+    model: Module, blocks: Sequence[Module], config: Settings, device: torch.device, replicas: int
+) -> Module:
+    shards = dist.get_world_size() // replicas
+    mesh = (
+        init_device_mesh(device.type, (replicas, shards), mesh_dim_names=("replicate", "shard"))
+        if config.strategy == "hsdp"
+        else init_device_mesh(device.type, (shards,))
+    )
+    precision = fsdp.MixedPrecisionPolicy(_DTYPES[config.precision], reduce_dtype=torch.float32)
+    offload = (
+        fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        if config.cpu_offload
+        else fsdp.OffloadPolicy()
+    )
+    for module in (*blocks, model):
+        fsdp.fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+    return model
+
+
+def _fsdp1(
+    model: Module, blocks: Sequence[Module], config: Settings, device: torch.device
+) -> Module:
+    dtype = _DTYPES[config.precision]
+    return fsdp.FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=fsdp.wrap.CustomPolicy(set(blocks).__contains__),
+        mixed_precision=fsdp.MixedPrecision(dtype, reduce_dtype=torch.float32) if dtype else None,
+        # It pins the shards, which needs a GPU. Without one they are on the CPU as it is.
+        cpu_offload=fsdp.CPUOffload(config.cpu_offload and device.type == "cuda"),
+        use_orig_params=config.use_orig_params,
+        device_id=device,
+    )

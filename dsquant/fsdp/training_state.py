@@ -1,0 +1,84 @@
+"""A model, its optimizer and a few counters, as one distributed checkpoint (DCP)."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+from dsquant.errors import CheckpointError
+
+
+def save(
+    folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, counters: dict[str, Any]
+) -> None:
+    has_stepped = bool(optimizer.state)
+    weights, moments = get_state_dict(model, optimizer)
+    if not has_stepped:  # get_state_dict took a step of its own to make some state
+        optimizer.state.clear()
+        moments["state"] = {}
+    with _named_failures(f"cannot save {folder}"):
+        state = {"model": weights, "optimizer": moments, "counters": counters}
+        dcp.save(state, checkpoint_id=folder)
+
+
+def load(
+    folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, counters: dict[str, Any]
+) -> dict[str, Any]:
+    """Load in place, and give the saved values of `counters`."""
+    try:
+        metadata = dcp.FileSystemReader(folder).read_metadata()
+    except Exception as error:  # unpickling raises nearly anything
+        raise CheckpointError(f"cannot read {folder / '.metadata'}: {error}") from error
+    weights, moments = get_state_dict(model, optimizer)
+    # A parameter that has had no gradient was saved without state.
+    moments["state"] = {
+        name: state
+        for name, state in moments["state"].items()  # type: ignore[union-attr]
+        if f"optimizer.state.{name}.step" in metadata.state_dict_metadata
+    }
+    state: dict[str, Any] = {"model": weights, "optimizer": moments, "counters": dict(counters)}
+    _require_same_entries(state, metadata, folder)
+    with _named_failures(f"cannot load {folder}"):
+        dcp.load(state, checkpoint_id=folder)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=StateDictOptions(strict=False),  # the entries were compared above
+    )
+    return dict(state["counters"])
+
+
+def _require_same_entries(state: dict[str, Any], metadata: dcp.Metadata, folder: Path) -> None:
+    """DCP would pass over what the checkpoint has and `state` lacks."""
+    planner = dcp.DefaultLoadPlanner()
+    planner.set_up_planner(state, metadata)
+    ours = {key: _shape(value) for key, value in planner.state_dict.items()}
+    saved = {key: _shape(entry) for key, entry in metadata.state_dict_metadata.items()}
+    for key in sorted(ours.keys() | saved.keys()):
+        if ours.get(key) != saved.get(key):
+            raise CheckpointError(
+                f"{key} is {saved.get(key, 'absent')} in {folder}, and {ours.get(key, 'absent')} "
+                "in this run. Resume with the optimizer, bits and strategy that saved it."
+            )
+
+
+def _shape(entry: Any) -> str:
+    if isinstance(entry, dcp.TensorStorageMetadata):
+        return f"of shape {tuple(entry.size)}"
+    return f"of shape {tuple(entry.size())}" if torch.is_tensor(entry) else "present"
+
+
+@contextlib.contextmanager
+def _named_failures(what: str) -> Iterator[None]:
+    """DCP tells every rank of a failure on any."""
+    try:
+        yield
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise CheckpointError(f"{what} on rank {rank}: {cause!r}") from error

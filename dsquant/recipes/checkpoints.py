@@ -1,0 +1,137 @@
+"""Saving and resuming, on all ranks together. A checkpoint's recipe.json says what it must hold."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import torch.distributed as dist
+
+from dsquant import config
+from dsquant.errors import CheckpointError, ConfigError
+from dsquant.recipes import ranks
+from dsquant.recipes.run_folder import RunFolder, sync
+
+VERSION = 1
+_MANIFEST = "recipe.json"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A run that differed in any of this would not continue the saved one."""
+
+    engine: str
+    shapes: dict[str, list[int]]  # of the model's parameters
+    settings: dict[str, Any]
+
+
+class _Manifest(pydantic.BaseModel):
+    version: int
+    step: int
+    engine: str
+    settings: dict[str, Any]
+    files: dict[str, int]  # sizes in bytes
+    crc32: dict[str, int]
+    shapes: dict[str, list[int]]
+
+
+def save(run: RunFolder, step: int, identity: Identity, write: Callable[[Path], None]) -> None:
+    partial = ranks.on_first_rank(lambda: run.begin_checkpoint(step))
+    write(partial)
+    dist.barrier()
+    sizes = ranks.on_first_rank(lambda: _sizes(partial))
+    crc32 = _checksums(partial, sizes, flush=True)
+    manifest = _Manifest(version=VERSION, step=step, files=sizes, crc32=crc32, **asdict(identity))
+
+    def commit() -> None:
+        (partial / _MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+        sync(partial / _MANIFEST)
+        run.commit_checkpoint(partial, step)
+
+    ranks.on_first_rank(commit)
+
+
+def newest(run: RunFolder, identity: Identity) -> tuple[Path, int]:
+    """The checkpoint to resume from and its step, once it is known to be whole and to fit.
+
+    An engine that met a fault on one rank would leave the others waiting, so it must meet none.
+    """
+    folder, step = ranks.on_first_rank(run.newest_checkpoint)
+    manifest = ranks.on_first_rank(lambda: _read_manifest(folder))
+    if manifest.step != step:
+        raise _damaged(f"{folder / _MANIFEST} is that of step {manifest.step}", folder)
+    ranks.on_first_rank(lambda: _require_fit(manifest, identity, folder))
+    ranks.on_every_rank(lambda: _require_sizes(manifest, folder))
+    for name, found in _checksums(folder, manifest.files).items():
+        if found != manifest.crc32.get(name):
+            raise _damaged(f"{folder / name} has changed since it was saved", folder)
+    return folder, step
+
+
+def _damaged(problem: str, folder: Path) -> CheckpointError:
+    return CheckpointError(f"{problem}. To resume from an earlier checkpoint, move {folder} away.")
+
+
+def _read_manifest(folder: Path) -> _Manifest:
+    path = folder / _MANIFEST
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8"))
+        if fields["version"] <= VERSION:
+            return config.parse(_Manifest, fields, f"cannot read {path}")
+    except ConfigError as error:
+        raise _damaged(str(error), folder) from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(f"cannot read {path}: {error}", folder) from error
+    raise CheckpointError(f"{path} is of a newer format. Upgrade dsquant.")
+
+
+def _require_fit(saved: _Manifest, ours: Identity, folder: Path) -> None:
+    if saved.engine != ours.engine:
+        raise CheckpointError(
+            f"{folder} was saved under {saved.engine}, and this run is under {ours.engine}"
+        )
+    for name in {**ours.shapes, **saved.shapes}:
+        if (there := saved.shapes.get(name)) != (here := ours.shapes.get(name)):
+            raise CheckpointError(
+                f"{folder} is of another model: {name} is {there or 'absent'} there, "
+                f"and {here or 'absent'} here"
+            )
+    # Optimizers that can take each other's state may still differ in which settings they have.
+    for key, value in json.loads(json.dumps(ours.settings)).items():
+        if saved.settings.get(key, value) != value:
+            raise CheckpointError(
+                f"{folder} was trained with {key} {saved.settings[key]}, and this run has {value}"
+            )
+
+
+def _require_sizes(manifest: _Manifest, folder: Path) -> None:
+    for name, size in manifest.files.items():
+        file = folder / name
+        if not file.is_file() or file.stat().st_size != size:
+            found = f"has {file.stat().st_size} bytes" if file.is_file() else "is missing"
+            raise _damaged(f"{file} {found}, and was saved with {size} bytes", folder)
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
+    return {str(file.relative_to(folder)): file.stat().st_size for file in files}
+
+
+def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[str, int]:
+    """The ranks share the reading, and all get the whole result."""
+
+    def checksum(path: Path) -> int:
+        if flush:
+            sync(path)
+        value = 0
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 22):
+                value = zlib.crc32(chunk, value)
+        return value
+
+    share = sorted(names)[dist.get_rank() :: dist.get_world_size()]
+    parts = ranks.on_every_rank(lambda: {name: checksum(folder / name) for name in share})
+    return dict(sorted(item for part in parts for item in part.items()))

@@ -1,0 +1,119 @@
+"""The recipe under each YAML config, and the checkpoints that both engines must refuse."""
+
+import contextlib
+import json
+import shutil
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from dsquant.fsdp.settings import read_config
+from tests.recipes.commands import losses, run, summary, train_in_rank
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+FSDP2 = ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml")
+ZERO2 = ("--deepspeed_config", ROOT / "configs/zero2_adamw8bit.json")
+
+
+def error_of(ranks, *arguments):
+    first, second = ranks(2).run(train_in_rank, *arguments)
+    assert first == second
+    return first
+
+
+def edited(engine, folder, old, new):
+    flag, path = engine
+    assert old in path.read_text()
+    (folder / path.name).write_text(path.read_text().replace(old, new))
+    return flag, folder / path.name
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.stem)
+def test_every_config_trains_and_resumes_exactly(ranks, tmp_path, short, model_folder, config):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    common = ("--config", config, "--model", model_folder, *short, "--steps", 5, "--save-every", 3)
+    assert error_of(ranks, *common, "--output", whole) is None
+    shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-5", "summary.json"))
+    assert error_of(ranks, *common, "--output", parts, "--resume") is None
+    assert losses(parts) == losses(whole)
+    result, bits = summary(whole), read_config(config).optimizer["params"]["bits"]
+    assert summary(parts)["held_out_loss"] == result["held_out_loss"]
+    assert result["held_out_loss"] < result["held_out_loss_before"] - 0.05
+    assert f"{bits}bit" in config.name
+    least = bits / 8 * (3 if "ademamix" in config.name else 2)
+    assert least <= summary(parts)["state_bytes_per_parameter"] < least + 0.45
+
+
+def test_one_rank_continues_the_run_of_two_and_never_imports_deepspeed(ranks, tmp_path, short):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    config = edited(FSDP2, tmp_path, "accumulation_steps: 1", "batch_size: 16")
+    common = (*config, *short, "--steps", 6, "--save-every", 3)
+    assert error_of(ranks, *common, "--output", whole) is None
+    shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-6"))
+    script = "import sys, dsquant.cli; sys.exit(dsquant.cli.main() or 'deepspeed' in sys.modules)"
+    output = run(sys.executable, "-c", script, "train", *common, "--output", parts, "--resume")
+    assert "1 rank(s)" in output
+    assert "step-3" in output
+    assert dict(losses(parts)) == pytest.approx(dict(losses(whole)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("engine", "other", "shard"),
+    [(FSDP2, ZERO2, "__1_0.distcp"), (ZERO2, FSDP2, "zero_pp_rank_1_mp_rank_00_optim_states.pt")],
+    ids=["fsdp2", "zero2"],
+)
+def test_a_faulty_checkpoint_is_named_on_every_rank(
+    ranks, tmp_path, short, model_folder, engine, other, shard
+):
+    output = tmp_path / "run"
+    folder = output / "checkpoints/step-2"
+    assert error_of(ranks, *engine, *short, "--output", output, "--steps", 2) is None
+    before = losses(output)
+
+    def error(*arguments):
+        return error_of(ranks, *short, "--output", output, "--resume", "--steps", 3, *arguments)
+
+    def error_with(name, change):
+        intact = (folder / name).read_bytes()
+        (folder / name).unlink()
+        if change:
+            (folder / name).write_bytes(change(intact))
+        message = error(*engine)
+        (folder / name).write_bytes(intact)
+        assert str(folder / name) in message
+        return message
+
+    assert "has 1000 bytes" in error_with(shard, lambda data: data[:1000])
+    assert "has changed" in error_with(shard, lambda data: data[:-9000] + bytes(9000))
+    assert "is missing" in error_with(shard, None)
+    assert "cannot read" in error_with("recipe.json", None)
+    assert "cannot read" in error_with("recipe.json", lambda data: data[:100])
+    assert "newer format" in error_with("recipe.json", lambda _: b'{"version": 2}')
+    assert f"{folder} was saved under" in error(*other)
+    assert "transformer.wte.weight is absent there" in error(*engine, "--model", model_folder)
+    assert "weight_decay 0.01, and this run has 0.1" in error(
+        *edited(engine, tmp_path, "0.01", "0.1")
+    )
+    if engine is FSDP2:
+        assert "lm_head.weight.exp_avg.codes is of shape" in error(*engine, "--bits", 4)
+    else:
+        for stage in (0, 3):
+            config = edited(engine, tmp_path, '"stage": 2', f'"stage": {stage}')
+            assert f"ZeRO-1 or 2 on 2 rank(s), and this run is ZeRO-{stage}" in error(*config)
+    assert losses(output) == before
+    assert error(*engine) is None
+    assert json.loads((output / "checkpoints/step-3/recipe.json").read_text())["version"] == 1
+
+
+def train_in_a_folder_of_its_own(parent, *arguments):
+    (parent / str(dist.get_rank())).mkdir()
+    with contextlib.chdir(parent / str(dist.get_rank())):
+        return train_in_rank(*arguments)
+
+
+def test_an_output_folder_that_a_node_cannot_see_is_refused(ranks, tmp_path, short):
+    errors = ranks(2).run(train_in_a_folder_of_its_own, tmp_path, *FSDP2, *short, "--steps", 1)
+    assert all("rank 1 cannot see" in error for error in errors)
