@@ -12,7 +12,7 @@ import warnings
 
 import pytest
 
-TIMEOUT = 240
+TIMEOUT = 180
 
 
 def free_port():

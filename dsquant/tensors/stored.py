@@ -1,9 +1,9 @@
 """A quantized moment on disk: a dict of plain tensors, a version and a layout.
 
-Distributed checkpoints make the set of keys permanent, so all that may grow is inside "layout".
+Distributed checkpoints make the set of keys permanent, and their flattened form takes only
+tensors, numbers and dicts. That is why the shape is a dict.
 """
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,11 +22,11 @@ def pack(encoded: Encoded) -> dict[str, Any]:
     description = {
         "bits": codec.bits,
         "signed": codec.signed,
-        "shape": layout.shape,
+        "shape": {str(dim): size for dim, size in enumerate(layout.shape)},
         "block_size": layout.block_size,
         "row_dims": layout.row_dims,
     }
-    return {"version": VERSION, "layout": json.dumps(description), "codes": codes, "scales": scales}
+    return {"version": VERSION, "layout": description, "codes": codes, "scales": scales}
 
 
 def unpack(packed: Mapping[str, Any], name: str) -> Encoded:
@@ -63,10 +63,10 @@ def check_scales(encoded: Encoded, name: str) -> None:
         raise CheckpointError(f"{name} is damaged: it holds scales that no encoder writes")
 
 
-def _parse_layout(text: Any, name: str) -> tuple[Codec, Layout]:
+def _parse_layout(fields: Any, name: str) -> tuple[Codec, Layout]:
     try:
-        fields = json.loads(text)
-        bits, signed, shape = fields["bits"], fields["signed"], tuple(fields["shape"])
+        shape = tuple(fields["shape"][str(dim)] for dim in range(len(fields["shape"])))
+        bits, signed = fields["bits"], fields["signed"]
         block_size, row_dims = fields["block_size"], fields["row_dims"]
         valid = (
             all(type(number) is int and number >= 0 for number in (bits, row_dims, *shape))
@@ -78,4 +78,4 @@ def _parse_layout(text: Any, name: str) -> tuple[Codec, Layout]:
             return Codec(bits, signed), Layout(shape, block_size, row_dims)
     except (ValueError, KeyError, TypeError):
         pass
-    raise CheckpointError(f"{name} has a layout that cannot be read: {text!r}")
+    raise CheckpointError(f"{name} has a layout that cannot be read: {fields!r}")

@@ -74,10 +74,6 @@ def moment(saved):
     return saved["state"][1]["exp_avg_sq"]
 
 
-def relabel(saved, old, new):
-    moment(saved)["layout"] = moment(saved)["layout"].replace(old, new)
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -87,8 +83,8 @@ def relabel(saved, old, new):
         (lambda s: moment(s).update(scales=moment(s)["scales"].half()), "needs scales.*float16"),
         (lambda s: moment(s)["scales"][3].fill_(torch.nan), "damaged"),
         (lambda s: moment(s).update(layout="{"), "layout that cannot be read"),
-        (lambda s: relabel(s, '"bits": 8', '"bits": 5'), "layout that cannot be read"),
-        (lambda s: relabel(s, "256", "512"), "layout that cannot be read"),
+        (lambda s: moment(s)["layout"].update(bits=5), "layout that cannot be read"),
+        (lambda s: moment(s)["layout"].update(block_size=512), "layout that cannot be read"),
         (lambda s: s["state"].update({1: s["state"][0]}), r"shape \(33, 129\), and the parameter"),
         (lambda s: s["state"][3].update(exp_avg=torch.zeros(1, 7)), r"shape \(1, 7\)"),
         (lambda s: s["state"][3]["exp_avg_sq"].fill_(-1), "exp_avg_sq .* negative"),
