@@ -11,9 +11,9 @@ import pydantic
 import torch
 from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
-from dsquant.config import refuse_near_miss
+from dsquant.config import NonNegative, Steps, parse, refuse_near_miss
 from dsquant.deepspeed import internals
-from dsquant.errors import CheckpointError, ConfigError
+from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.optim import named
 from dsquant.textfiles import read_text
 
@@ -27,6 +27,15 @@ _COMMON_KEYS = (
     "train_micro_batch_size_per_gpu",
 )
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+class _Numbers(pydantic.BaseModel):
+    """DeepSpeed does not check these, and would meet text or null in the middle of a step."""
+
+    gradient_clipping: NonNegative = 0.0
+    gradient_accumulation_steps: Steps | None = None
+    train_batch_size: Steps | None = None
+    train_micro_batch_size_per_gpu: Steps | None = None
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -45,7 +54,9 @@ def read_config(path: Path) -> dict[str, Any]:
         refuse_near_miss(key, _COMMON_KEYS, str(path))
     if automatic := list(_automatic_keys(config)):
         raise ConfigError(f'{path}: give numbers in place of "auto" for {", ".join(automatic)}')
-    return config
+    if not (name := config["optimizer"].get("type")) or not isinstance(name, str):
+        raise ConfigError(f'{path}: "optimizer" needs a "type", such as "DSQuantAdamW"')
+    return config | parse(_Numbers, config, str(path)).model_dump(exclude_unset=True)
 
 
 def _automatic_keys(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -88,7 +99,9 @@ class DeepSpeedTrainer:
     def __init__(self, model: torch.nn.Module, config: dict[str, Any]) -> None:
         try:
             self._engine, *_ = deepspeed.initialize(model=model, config=config)
-        except (AssertionError, pydantic.ValidationError) as error:
+        except DSQuantError:
+            raise
+        except (AssertionError, ValueError) as error:
             raise ConfigError(f"DeepSpeed refuses the config: {error}") from error
         self.model: torch.nn.Module = self._engine
         self.optimizer: torch.optim.Optimizer = self._engine.basic_optimizer

@@ -26,15 +26,17 @@ _FP16_LOSS_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_THE_SCALE = 1000
 
 
-def start_ranks(share_gpu: bool) -> None:
+def start_ranks(config: Settings, share_gpu: bool) -> None:
     backend = "gloo"
     if gpus := torch.cuda.device_count():
         number = int(os.environ["LOCAL_RANK"])
         if number >= gpus:
             raise ConfigError(f"this node has {gpus} GPU(s), and more ranks were started on it")
         torch.cuda.set_device(number)
-        # Offloaded shards need a backend for the CPU. A device mesh would swap "gloo" for NCCL.
-        backend = "cpu:gloo,cuda:gloo" if share_gpu else "cpu:gloo,cuda:nccl"
+        backend = "cuda:gloo" if share_gpu else "nccl"  # a mesh would swap plain "gloo" for NCCL
+        # Offloaded DTensors need a CPU backend. Given one, FSDP1 mislabels its shards' device.
+        if config.cpu_offload and config.strategy != "fsdp1":
+            backend = f"cpu:gloo,cuda:{backend.removeprefix('cuda:')}"
     if not dist.is_initialized():
         dist.init_process_group(backend)
 

@@ -110,7 +110,7 @@ def _pytorch(path: Path, options: Options) -> _Engine:
     config = settings.read_config(path, options.lr, options.bits)
     return _Engine(
         "PyTorch",
-        trainer.start_ranks,
+        lambda share_gpu: trainer.start_ranks(config, share_gpu),
         lambda model: trainer.FSDPTrainer(model, models.blocks(model), config),
     )
 

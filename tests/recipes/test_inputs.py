@@ -29,6 +29,7 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
     clean = (ROOT / "configs/zero2_adamw8bit.json").read_text()
     commented = "// 8 bits\n" + clean.replace("\n}", ",\n}")
     assert read_config(save("a.json", commented)) == json.loads(clean)
+    assert read_config(save("a.json", clean.replace("1.0", '"1.0"'))) == json.loads(clean)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,8 @@ def test_bad_data_is_named_with_its_line(tmp_path, content, message):
         ('{"optimizer": {', "not valid JSON"),
         ('{"optimizer": {}, "optimizer": {}}', "Duplicate"),
         ('{"train_batch_size": 8}', 'needs an "optimizer" block'),
+        ('{"optimizer": {"params": {"lr": 1}}}', 'needs a "type"'),
+        ('{"optimizer": {"type": "Adam"}, "gradient_clipping": null}', "gradient_clipping=None"),
         ('{"optimizer": {"params": {"lr": "auto"}}}', "optimizer.params.lr"),
         ('{"optimizer": {"type": "DSQuantAdamW", "params": {"bits": 3}}}', "bits=3"),
         (
