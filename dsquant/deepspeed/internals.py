@@ -7,8 +7,11 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.fp16 import loss_scaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from deepspeed.utils import bwc
+from deepspeed.utils.tensor_fragment import fragment_address
 from packaging.specifiers import SpecifierSet
 
 from dsquant.errors import UnsupportedError
@@ -100,3 +103,18 @@ def recover_from_failed_load(engine: Any) -> None:
 def skip_shared_memory_op() -> None:
     """On CPUs, use gloo alone: the op takes a long build and leaves large files in /dev/shm."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def checkpoint_classes() -> list[type]:
+    """All that DeepSpeed's checkpoints hold beside tensors and plain values. None runs code."""
+    scalers = [loss_scaler.LossScaler, loss_scaler.DynamicLossScaler]
+    return [*scalers, ZeroStageEnum, fragment_address]
+
+
+def no_loss_scaling() -> Any:
+    return loss_scaler.LossScaler(1.0)
+
+
+def slice_address(start: int, length: int) -> Any:
+    """Where a parameter's piece lies in a partition, as ds_to_universal reads it."""
+    return fragment_address(numel=length, start=start)

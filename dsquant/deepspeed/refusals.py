@@ -50,6 +50,12 @@ def _reasons(engine: Any) -> Iterator[str]:
     if config.compile_config.offload_opt_states:
         yield "compile.offload_opt_states moves the state as float32. Use offload_optimizer."
     if engine.zero_elastic_checkpoint():
-        yield "zero_optimization.elastic_checkpoint stores the state as flat floats. Remove it."
+        yield (
+            "zero_optimization.elastic_checkpoint stores the state as flat floats. Remove it; "
+            "`dsquant convert --world-size N` fits a checkpoint to another number of ranks."
+        )
     if engine.load_universal_checkpoint():
-        yield "checkpoint.load_universal restores only two moments, as float32. Remove it."
+        yield (
+            "checkpoint.load_universal restores only two moments, as float32. Remove it, and "
+            "import the universal checkpoint with `dsquant convert --world-size N --bits 8`."
+        )

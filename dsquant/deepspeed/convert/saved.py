@@ -1,0 +1,69 @@
+"""A DeepSpeed checkpoint by parameter, free of the ranks that saved it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dsquant.convert.optimizers import Group, Moments
+from dsquant.convert.runs import Run
+from dsquant.deepspeed.convert.model_files import ModelFiles
+from dsquant.deepspeed.convert.partitioning import Shapes
+from dsquant.errors import CheckpointError
+
+WEIGHTS = "fp32"  # the master weights, beside the moments' names
+_ENGINE_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
+
+
+@dataclass(frozen=True)
+class Saved:
+    description: str
+    entries: Sequence[str]  # of its folder
+    model: ModelFiles
+    groups: list[Group]
+    shapes: list[Shapes]  # of each group's parameters, in the optimizer's order
+    steps: list[int | None]  # of each group; None before its first step
+    moments: Moments
+    master_dtype: torch.dtype
+    engine_state: dict[str, Any]
+    runs: Callable[[str, str], Sequence[Run]]  # of a parameter's weights or moment
+
+
+def engine_state(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: saved[key] for key in _ENGINE_KEYS if key in saved}
+
+
+def owners(model: ModelFiles, groups: Sequence[Group], where: str) -> list[int]:
+    """The number of the group of each master tensor."""
+    numbers = [number for number, group in enumerate(groups) for _ in group["params"]]
+    if len(numbers) != len(model.first["param_shapes"]):
+        raise CheckpointError(
+            f"{where} has {len(numbers)} master tensors, and {model.paths[0]} "
+            f"{len(model.first['param_shapes'])}"
+        )
+    return numbers
+
+
+def shapes_by_group(model: ModelFiles, groups: Sequence[Group], where: str) -> list[Shapes]:
+    shapes: list[Shapes] = [{} for _ in groups]
+    for number, flat in zip(owners(model, groups, where), model.first["param_shapes"], strict=True):
+        shapes[number].update(model.scheme.in_optimizer_order(flat))
+    return shapes
+
+
+class Steps:
+    """Each group's step count, on which all its parts must agree."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int | None, str]] = {}
+
+    def note(self, group: int, step: int | None, where: str) -> None:
+        first, first_where = self._seen.setdefault(group, (step, where))
+        if step != first:
+            raise CheckpointError(
+                f"{where} is at step {step or 0}, and {first_where} at step {first or 0}"
+            )
+
+    def of(self, groups: Sequence[Group]) -> list[int | None]:
+        return [self._seen.get(number, (None,))[0] for number in range(len(groups))]
