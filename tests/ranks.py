@@ -13,6 +13,8 @@ import warnings
 import pytest
 
 TIMEOUT = 180
+# Imported once for all ranks. None of these starts a thread or opens a device.
+PRELOADED = ["dsquant", "pytest", "torch._dynamo", "torch.distributed.checkpoint.state_dict"]
 
 
 def free_port():
@@ -21,7 +23,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, count, port, pipe):
+def _serve(rank, count, port, pipe, environment):
+    os.environ.clear()
+    os.environ.update(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_SIZE=str(count))
     os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
@@ -47,10 +51,13 @@ class RankPool:
         self.count, self._processes, self._pipes = count, [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        context, port = multiprocessing.get_context("forkserver"), free_port()
+        context.set_forkserver_preload(PRELOADED)
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.count, port, theirs))
+            process = context.Process(
+                target=_serve, args=(rank, self.count, port, theirs, dict(os.environ))
+            )
             process.start()
             theirs.close()
             self._processes.append(process)
