@@ -47,14 +47,18 @@ def plan(folder: Path, request: Request) -> Plan:
 
 def _config(saved: Mapping[str, Any], request: Request) -> dict[str, Any]:
     """The saved config, with the ZeRO settings of the job that will resume."""
-    block = saved["zero_optimization"]
+    config = dict(saved)
     if path := request.deepspeed_config:
         text = read_text(path)
         try:
-            block = dict(hjson.loads(text, object_pairs_hook=dict)["zero_optimization"])
+            given = hjson.loads(text, object_pairs_hook=dict)
+            config["zero_optimization"] = dict(given["zero_optimization"])
+            config["data_types"] = dict(given.get("data_types", {}))  # selects BF16_Optimizer
         except (ValueError, LookupError, TypeError) as error:
             raise ConfigError(f'{path} should be JSON with "zero_optimization": {error}') from error
-    return {**saved, "zero_optimization": {**block, "stage": request.stage or block.get("stage")}}
+    if request.stage:
+        config["zero_optimization"] = {**config["zero_optimization"], "stage": request.stage}
+    return config
 
 
 def _groups(source: Saved, request: Request) -> list[Group]:

@@ -88,14 +88,17 @@ def files(
     if scheme.stage == 3:
         _refuse_what_stage3_loses(source, groups, steps)
     groups = zero.listed(groups, flats, range(len(flats)))
+    # Stage 3 gives all sub-groups one step object: PyTorch's Adam would count a tensor many times
+    # per step, and refuses a number. The other stages install theirs as it is, and it needs one.
     states = {number: {"step": step} for number, step in enumerate(steps)}
+    counters = [torch.tensor(step, dtype=torch.float32) for step in steps]
     common = {
         **zero.common_state(source, scheme),
         "param_groups": groups,
         "optimizer_state_dict": {"state": states, "param_groups": groups},
     }
     built: dict[str, Build] = {_COMMON: partial(_constant, common)}
-    for flat, step in zip(flats, steps, strict=True):
+    for flat, step in zip(flats, counters, strict=True):
         for name, shape in flat.shapes.items():
             if "/" in name or not name.strip("."):
                 raise UnsupportedError(f"the parameter {name!r} cannot give its name to a folder")

@@ -1,0 +1,173 @@
+import pickle
+import shutil
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import dsquant
+from dsquant import DSQuantError
+from tests.convert import dcp_jobs
+from tests.convert.support import (
+    LeavesAMark,
+    announced_size,
+    assert_moments_close,
+    convert,
+    size_of,
+)
+from tests.support import assert_identical, parameters, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+TORCH = ("torch", 32)
+# The wrapper, the optimizer that saves on two ranks, and the one that resumes on so many.
+CASES = {
+    "adopt": ("fsdp2", TORCH, ("AdamW", 8), 3),
+    "adopt, flattened keys": ("fsdp2", TORCH, ("AdamW", 4), 3),
+    "leave": ("fsdp2", ("AdamW", 4), TORCH, 3),
+    "leave, flattened keys": ("fsdp2", ("AdamW", 8), TORCH, 2),
+    "8 to 4": ("fsdp2", ("AdEMAMix", 8), ("AdEMAMix", 4), 3),
+    "4 to 32": ("fsdp2", ("AdEMAMix", 4), ("AdEMAMix", 32), 2),
+    "32 to 8": ("fsdp2", ("AdamW", 32), ("AdamW", 8), 3),
+    "adopt under DDP": ("ddp", TORCH, ("AdamW", 8), 3),
+    "adopt with sharded columns": ("tp", TORCH, ("AdamW", 8), 2),
+    "8 to 4 with sharded columns": ("tp", ("AdamW", 8), ("AdamW", 4), 2),
+    "adopt under FSDP1": ("fsdp1", TORCH, ("AdamW", 8), 2),
+    "leave under FSDP1": ("fsdp1", ("AdamW", 8), TORCH, 2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_a_fresh_optimizer_loads_the_result(ranks, tmp_path, capsys, case):
+    wrapper, source, (kind, bits), world_size = CASES[case]
+    flatten = "flattened" in case
+    saved = ranks(2).run(dcp_jobs.save, wrapper, *source, tmp_path / "old", flatten)[0]
+    options = ("--optimizer", "torch") if kind == "torch" else ("--bits", bits)
+    options += ("--wrapper", "fsdp1") if case == "adopt under FSDP1" else ()
+    new = convert(tmp_path / "old", tmp_path / "new", *options)
+    resumed = ranks(world_size).run(dcp_jobs.resume, wrapper, kind, bits, new, flatten)[0]
+
+    assert_moments_close(resumed[0]["moments"], saved[0]["moments"], bits)
+    assert_identical(resumed[0]["weights"], saved[0]["weights"])
+    assert [seen["progress"] for seen in resumed] == [seen["progress"] for seen in saved]
+    for name, weight in saved[0]["weights"].items():
+        move, expected = (run[1]["weights"][name] - weight for run in (resumed, saved))
+        assert (move - expected).norm() <= (
+            0.1 if min(bits, source[1]) > 4 else 0.4
+        ) * expected.norm()
+    assert 0 <= announced_size(capsys) - size_of(new) < 250_000
+
+
+@pytest.mark.slow
+def test_there_and_back_resumes_bit_for_bit(ranks, tmp_path):
+    saved = ranks(2).run(dcp_jobs.save, "fsdp2", "AdamW", 8, tmp_path / "old")[0]
+    plain = convert(tmp_path / "old", tmp_path / "plain", "--optimizer", "torch")
+    back = convert(plain, tmp_path / "back", "--bits", 8)
+    assert_identical(ranks(2).run(dcp_jobs.resume, "fsdp2", "AdamW", 8, back)[0], saved)
+    assert size_of(back) < 1.05 * size_of(tmp_path / "old")
+
+
+def save(folder, make=torch.optim.AdamW, change=lambda state: None, **settings):
+    first, second = parameters((64, 100), (70, 90))
+    optimizer = make([{"params": [first]}, {"params": [second]}], **settings)
+    train(optimizer, range(2))
+    state = optimizer.state_dict()
+    change(state)
+    dcp.save({"optimizer": state}, checkpoint_id=folder)
+    return folder
+
+
+def test_each_group_takes_its_own_bits(tmp_path):
+    new = convert(save(tmp_path / "old"), tmp_path / "new", "--bits", "4,32")
+    entries = dcp.FileSystemReader(new).read_metadata().state_dict_metadata
+    assert entries["optimizer.state.0.exp_avg.codes"].size == (64, 50)
+    assert entries["optimizer.state.1.exp_avg"].size == (70, 90)
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def edit_metadata(folder, change):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    change(metadata.state_dict_metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+FAULTS = {
+    "__0_0.distcp is truncated": lambda old: cut_short(save(old) / "__0_0.distcp"),
+    "__0_0.distcp is missing": lambda old: (save(old) / "__0_0.distcp").unlink(),
+    ".metadata is missing": lambda old: (save(old) / ".metadata").unlink(),
+    "cannot read .*metadata": lambda old: cut_short(save(old) / ".metadata"),
+    ".metadata: it holds a shutil.copy": lambda old: (save(old) / ".metadata").write_bytes(
+        pickle.dumps(LeavesAMark(old.parent / "mark"))
+    ),
+    "param_groups.0.name in .*distcp holds a shutil.copy": lambda old: save(
+        old, change=lambda s: s["param_groups"][0].update(name=LeavesAMark(old.parent / "mark"))
+    ),
+    "state.1.exp_avg in .* has 0 of its 6300": lambda old: edit_metadata(
+        save(old), lambda entries: entries["optimizer.state.1.exp_avg"].chunks.clear()
+    ),
+    r"state.1 in .* lacks \['exp_avg_sq'\]": lambda old: save(
+        old, change=lambda s: s["state"][1].pop("exp_avg_sq")
+    ),
+    r"state.1.exp_avg_sq is \(3,\)": lambda old: save(
+        old, change=lambda s: s["state"][1].update(exp_avg_sq=torch.ones(3))
+    ),
+    "state.1.exp_avg in .* not finite": lambda old: save(
+        old, change=lambda s: s["state"][1]["exp_avg"].fill_(torch.inf)
+    ),
+    "state.1.exp_avg in .* is damaged": lambda old: save(
+        old, dsquant.AdamW, lambda s: s["state"][1]["exp_avg"]["scales"].fill_(-1)
+    ),
+    "state.7.step in .* belongs to no parameter group": lambda old: save(
+        old, change=lambda s: s["state"].update({7: {"step": 1}})
+    ),
+    r"\['max_exp_avg_sq'\], which converting would drop": lambda old: save(old, amsgrad=True),
+    "bias_correction=False": lambda old: save(
+        old, change=lambda s: s["param_groups"][0].update(bias_correction=False)
+    ),
+    "not of Adam, AdamW or AdEMAMix": lambda old: save(old, torch.optim.SGD, momentum=0.9),
+    "holds no optimizer": lambda old: dcp.save({"weight": torch.ones(3)}, checkpoint_id=old),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_checkpoint_is_named_and_nothing_is_left(tmp_path, message):
+    FAULTS[message](tmp_path / "old")
+    with pytest.raises(DSQuantError, match=message):
+        convert(tmp_path / "old", tmp_path / "new", "--bits", 4)
+    assert list(tmp_path.iterdir()) == [tmp_path / "old"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--optimizer", "torch"), "would drop the third moment"),
+        (("--optimizer", "torch", "--bits", 8), "leave out --bits"),
+        (("--bits", "4,8,32"), "3 values, and the optimizer 2"),
+        (("--world-size", 2), "--world-size does not apply"),
+    ],
+)
+def test_options_that_cannot_be_honoured(tmp_path, options, message):
+    with pytest.raises(DSQuantError, match=message):
+        convert(save(tmp_path / "old", dsquant.AdEMAMix), tmp_path / "new", *options)
+
+
+@pytest.mark.parametrize("output", ["old", "old/inside", "file", "link"])
+def test_the_output_must_be_new_and_outside_the_input(tmp_path, output):
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(DSQuantError, match="exists already|inside the input"):
+        convert(save(tmp_path / "old"), tmp_path / output)
+
+
+def test_the_disk_is_checked_before_anything_is_written(tmp_path, monkeypatch, capsys):
+    old, usage = save(tmp_path / "old"), shutil.disk_usage(tmp_path)
+    convert(old, tmp_path / "deep/new", "--dry-run")
+    free = announced_size(capsys) * 0.99
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=free))
+    with pytest.raises(DSQuantError, match="converting needs"):
+        convert(old, tmp_path / "deep/new")
+    assert list(tmp_path.iterdir()) == [old]
