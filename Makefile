@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-quick lint benchmark
+.PHONY: demo test test-quick smoke lint benchmark
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
@@ -15,6 +15,9 @@ test: lint
 
 test-quick: lint
 	"$(BIN)/pytest" -m "not slow"
+
+smoke: .venv/installed
+	"$(BIN)/python" -m tests.smoke
 
 lint: .venv/installed-dev
 	"$(BIN)/ruff" check .
