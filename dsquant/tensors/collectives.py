@@ -39,9 +39,13 @@ def all_gather(op: OpOverload, state: QuantizedState, ranks: int, group: Any) ->
     return _gathered(state, ranks, lambda part: functional.wait_tensor(op(part, ranks, group)))
 
 
-@implements(functional.wait_tensor.default, functional._wrap_tensor_autograd.default)
+@implements(functional.wait_tensor.default)
 def already_waited(op: OpOverload, state: QuantizedState) -> QuantizedState:
     return state._map(torch.detach)
+
+
+if hasattr(functional, "_wrap_tensor_autograd"):  # not in older PyTorch
+    implements(functional._wrap_tensor_autograd.default)(already_waited)
 
 
 @implements(c10d._allgather_base_.default)
