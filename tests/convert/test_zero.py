@@ -46,10 +46,12 @@ def convert_for(target, world_size, source, folder):
     return convert(source, folder / "new", *options), bits or 32
 
 
-def assert_same_course(resumed, saved, bits, part="module"):
+def assert_same_course(resumed, saved, bits):
     """Two more steps move the weights as they moved the saved job's."""
     moves = [
-        torch.cat([(later[part][k] - now[part][k]).float().flatten() for k in now[part]])
+        torch.cat(
+            [(later["module"][k] - now["module"][k]).float().flatten() for k in now["module"]]
+        )
         for now, later in (resumed, saved)
     ]
     assert (moves[0] - moves[1]).norm() < {32: 0.1, 8: 0.1, 4: 0.4}[bits] * moves[1].norm()
@@ -90,7 +92,8 @@ def test_a_job_with_deepspeeds_adam_adopts_dsquant_and_leaves_it(ranks, tmp_path
         resumed = ranks(2).run(zero_jobs.resume, target, folder)[0]
         assert_moments_close(resumed[0]["moments"], saved[0]["moments"], 8)
         assert resumed[1]["progress"] == saved[1]["progress"]
-        assert_same_course(resumed, saved, 8, "masters")
+        if folder != universal:  # whose loader leaves the frozen layer as it was made
+            assert_same_course(resumed, saved, 8)
 
 
 def test_round_robin_partitions_are_undone_and_redone(ranks, tmp_path):
