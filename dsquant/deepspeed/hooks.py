@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsquant import kernels, log
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import internals, universal_guard
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.optim import named
@@ -85,6 +85,8 @@ def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _adopt_masters(engine, engine.basic_optimizer)
         _keep_views_current(engine.optimizer, engine.basic_optimizer)
+        if engine.zero_optimization():
+            universal_guard.install(engine.basic_optimizer)
 
 
 def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:

@@ -1,7 +1,6 @@
 """Saving and resuming, on all ranks together. A checkpoint's recipe.json says what it must hold."""
 
 import json
-import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any
 import pydantic
 import torch.distributed as dist
 
-from dsquant import config
+from dsquant import checksums, config
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.recipes import ranks
 from dsquant.recipes.run_folder import RunFolder, sync
 
 VERSION = 1
-_MANIFEST = "recipe.json"
 
 
 @dataclass(frozen=True)
@@ -42,13 +40,15 @@ def save(run: RunFolder, step: int, identity: Identity, write: Callable[[Path], 
     partial = ranks.on_first_rank(lambda: run.begin_checkpoint(step))
     write(partial)
     dist.barrier()
-    sizes = ranks.on_first_rank(lambda: _sizes(partial))
+    sizes = ranks.on_first_rank(lambda: checksums.sizes(partial))
     crc32 = _checksums(partial, sizes, flush=True)
     manifest = _Manifest(version=VERSION, step=step, files=sizes, crc32=crc32, **asdict(identity))
 
     def commit() -> None:
-        (partial / _MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-        sync(partial / _MANIFEST)
+        (partial / checksums.MANIFEST).write_text(
+            manifest.model_dump_json(indent=2), encoding="utf-8"
+        )
+        sync(partial / checksums.MANIFEST)
         run.commit_checkpoint(partial, step)
 
     ranks.on_first_rank(commit)
@@ -62,7 +62,7 @@ def newest(run: RunFolder, identity: Identity) -> tuple[Path, int]:
     folder, step = ranks.on_first_rank(run.newest_checkpoint)
     manifest = ranks.on_first_rank(lambda: _read_manifest(folder))
     if manifest.step != step:
-        raise _damaged(f"{folder / _MANIFEST} is that of step {manifest.step}", folder)
+        raise _damaged(f"{folder / checksums.MANIFEST} is that of step {manifest.step}", folder)
     ranks.on_first_rank(lambda: _require_fit(manifest, identity, folder))
     ranks.on_every_rank(lambda: _require_sizes(manifest, folder))
     for name, found in _checksums(folder, manifest.files).items():
@@ -76,7 +76,7 @@ def _damaged(problem: str, folder: Path) -> CheckpointError:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    path = folder / _MANIFEST
+    path = folder / checksums.MANIFEST
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
         if fields["version"] <= VERSION:
@@ -108,16 +108,8 @@ def _require_fit(saved: _Manifest, ours: Identity, folder: Path) -> None:
 
 
 def _require_sizes(manifest: _Manifest, folder: Path) -> None:
-    for name, size in manifest.files.items():
-        file = folder / name
-        if not file.is_file() or file.stat().st_size != size:
-            found = f"has {file.stat().st_size} bytes" if file.is_file() else "is missing"
-            raise _damaged(f"{file} {found}, and was saved with {size} bytes", folder)
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
-    return {str(file.relative_to(folder)): file.stat().st_size for file in files}
+    if problem := checksums.wrong_size(folder, manifest.files):
+        raise _damaged(problem, folder)
 
 
 def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[str, int]:
@@ -126,11 +118,7 @@ def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[
     def checksum(path: Path) -> int:
         if flush:
             sync(path)
-        value = 0
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 22):
-                value = zlib.crc32(chunk, value)
-        return value
+        return checksums.crc32(path)
 
     share = sorted(names)[dist.get_rank() :: dist.get_world_size()]
     parts = ranks.on_every_rank(lambda: {name: checksum(folder / name) for name in share})

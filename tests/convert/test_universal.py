@@ -90,12 +90,8 @@ def test_ds_to_universal_stops_at_quantized_state(ranks, tmp_path, stage):
 
 
 def save_tiny(job, folder):
-    import dsquant.deepspeed  # noqa: F401
-    from dsquant.deepspeed import universal_guard
-
     model = torch.nn.Linear(5, 3)
     engine = deepspeed_jobs.start(job, model=model)
-    universal_guard.install(engine.basic_optimizer)
     engine.backward(engine(torch.ones(4, 5)).sum())
     engine.step()
     engine.save_checkpoint(folder, "tag")
@@ -105,7 +101,7 @@ def save_tiny(job, folder):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_ds_to_universal_stops_at_a_float32_third_moment(ranks, tmp_path, stage):
     job = config(stage, name="AdEMAMix", bits=32)
-    saved = ranks(2).run(zero_jobs.save, job, tmp_path / "saved", guarded=True)
+    saved = ranks(2).run(zero_jobs.save, job, tmp_path / "saved")
     assert_identical(ranks(2).run(zero_jobs.resume, job, tmp_path / "saved"), saved)
     convert(tmp_path / "saved", tmp_path / "converted", "--world-size", 3)
     kinds = ranks(2).run(save_tiny, config(stage, name="AdEMAMix"), tmp_path / "tiny")

@@ -88,13 +88,9 @@ def _observe(engine):
     }
 
 
-def save(config, folder, steps=6, guarded=False):
+def save(config, folder, steps=6):
     """What the job held when it saved, and two steps later."""
     engine = _start(config, seed=1)
-    if guarded:
-        from dsquant.deepspeed import universal_guard
-
-        universal_guard.install(engine.basic_optimizer)
     _train(engine, range(steps))
     engine.save_checkpoint(folder, "tag", client_state=CLIENT_STATE)
     dist.barrier()
