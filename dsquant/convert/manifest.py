@@ -7,10 +7,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dsquant import checksums
+from dsquant import integrity
 from dsquant.errors import CheckpointError
 
-NAME = checksums.MANIFEST
+NAME = integrity.MANIFEST
 
 
 def read(folder: Path) -> dict[str, Any] | None:
@@ -22,19 +22,19 @@ def read(folder: Path) -> dict[str, Any] | None:
         sizes, _ = dict(listing["files"]), dict(listing["crc32"])
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"cannot read {path}: {error!r}") from error
-    if problem := checksums.wrong_size(folder, sizes):
+    if problem := integrity.wrong_size(folder, sizes):
         raise CheckpointError(problem)
     return listing
 
 
 def check_contents(folder: Path, listing: dict[str, Any]) -> None:
     for name in listing["files"]:
-        if checksums.crc32(folder / name) != listing["crc32"].get(name):
+        if integrity.crc32(folder / name) != listing["crc32"].get(name):
             raise CheckpointError(f"{folder / name} has changed since it was saved")
 
 
 def write(folder: Path, listing: dict[str, Any]) -> None:
-    sizes = checksums.sizes(folder)
-    crc32 = {name: checksums.crc32(folder / name) for name in sizes}
+    sizes = integrity.sizes(folder)
+    crc32 = {name: integrity.crc32(folder / name) for name in sizes}
     text = json.dumps({**listing, "files": sizes, "crc32": crc32}, indent=2)
     (folder / NAME).write_text(text, encoding="utf-8")

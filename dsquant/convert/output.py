@@ -10,6 +10,7 @@ from dsquant.convert import manifest
 from dsquant.convert.request import Plan, Request
 from dsquant.convert.torch_files import BYTES_PER_FILE
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.integrity import sync
 from dsquant.optim.memory import format_bytes
 
 Planner = Callable[[Path, Request], Plan]
@@ -52,10 +53,10 @@ def convert(source: Path, output: Path, request: Request, planner: Planner, dry_
         if tag:
             (draft / _POINTERS[request.universal]).write_text(tag, encoding="utf-8")
         for path in (*draft.rglob("*"), draft):
-            _sync(path)
+            sync(path)
         _check_paths(source, output)
         draft.rename(output)
-        _sync(output.parent)
+        sync(output.parent)
     except OSError as error:
         raise DSQuantError(f"cannot write {output}: {error}") from error
     finally:
@@ -99,11 +100,3 @@ def _check_disk(output: Path, size: int, scratch: int) -> None:
         raise DSQuantError(
             f"converting needs {format_bytes(needed)} in {disk}, which has {format_bytes(free)}"
         )
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

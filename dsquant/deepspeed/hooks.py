@@ -3,11 +3,12 @@
 import functools
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsquant import kernels, log
+from dsquant import integrity, kernels, log
 from dsquant.deepspeed import internals, universal_guard
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
@@ -127,9 +128,22 @@ def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> Non
         optimizer.register_step_post_hook(after_step)
 
 
-def _load(original: Method, engine: Any, load_dir: Any, *args: Any, **kwargs: Any) -> Any:
+def _refuse_truncated(load_dir: Path, tag: Any) -> None:
+    """DeepSpeed would fail on the file's own rank alone, unnamed, and leave the others waiting."""
+    if tag is None and (load_dir / "latest").is_file():
+        tag = (load_dir / "latest").read_text(encoding="utf-8").strip()
+    for file in sorted((load_dir / str(tag)).glob("*_states.pt")):
+        if integrity.is_cut_short(file):
+            raise CheckpointError(f"{file} is truncated. Nothing was loaded.")
+
+
+def _load(
+    original: Method, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if isinstance(engine.basic_optimizer, QuantizedOptimizer):
+        _refuse_truncated(Path(load_dir), tag)
     try:
-        return original(engine, load_dir, *args, **kwargs)
+        return original(engine, load_dir, tag, *args, **kwargs)
     except CheckpointError as error:
         internals.recover_from_failed_load(engine)
         raise CheckpointError(

@@ -9,10 +9,10 @@ from typing import Any
 import pydantic
 import torch.distributed as dist
 
-from dsquant import checksums, config
+from dsquant import config, integrity
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.recipes import ranks
-from dsquant.recipes.run_folder import RunFolder, sync
+from dsquant.recipes.run_folder import RunFolder
 
 VERSION = 1
 
@@ -40,15 +40,15 @@ def save(run: RunFolder, step: int, identity: Identity, write: Callable[[Path], 
     partial = ranks.on_first_rank(lambda: run.begin_checkpoint(step))
     write(partial)
     dist.barrier()
-    sizes = ranks.on_first_rank(lambda: checksums.sizes(partial))
+    sizes = ranks.on_first_rank(lambda: integrity.sizes(partial))
     crc32 = _checksums(partial, sizes, flush=True)
     manifest = _Manifest(version=VERSION, step=step, files=sizes, crc32=crc32, **asdict(identity))
 
     def commit() -> None:
-        (partial / checksums.MANIFEST).write_text(
+        (partial / integrity.MANIFEST).write_text(
             manifest.model_dump_json(indent=2), encoding="utf-8"
         )
-        sync(partial / checksums.MANIFEST)
+        integrity.sync(partial / integrity.MANIFEST)
         run.commit_checkpoint(partial, step)
 
     ranks.on_first_rank(commit)
@@ -62,7 +62,7 @@ def newest(run: RunFolder, identity: Identity) -> tuple[Path, int]:
     folder, step = ranks.on_first_rank(run.newest_checkpoint)
     manifest = ranks.on_first_rank(lambda: _read_manifest(folder))
     if manifest.step != step:
-        raise _damaged(f"{folder / checksums.MANIFEST} is that of step {manifest.step}", folder)
+        raise _damaged(f"{folder / integrity.MANIFEST} is that of step {manifest.step}", folder)
     ranks.on_first_rank(lambda: _require_fit(manifest, identity, folder))
     ranks.on_every_rank(lambda: _require_sizes(manifest, folder))
     for name, found in _checksums(folder, manifest.files).items():
@@ -76,7 +76,7 @@ def _damaged(problem: str, folder: Path) -> CheckpointError:
 
 
 def _read_manifest(folder: Path) -> _Manifest:
-    path = folder / checksums.MANIFEST
+    path = folder / integrity.MANIFEST
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
         if fields["version"] <= VERSION:
@@ -108,7 +108,7 @@ def _require_fit(saved: _Manifest, ours: Identity, folder: Path) -> None:
 
 
 def _require_sizes(manifest: _Manifest, folder: Path) -> None:
-    if problem := checksums.wrong_size(folder, manifest.files):
+    if problem := integrity.wrong_size(folder, manifest.files):
         raise _damaged(problem, folder)
 
 
@@ -117,8 +117,8 @@ def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[
 
     def checksum(path: Path) -> int:
         if flush:
-            sync(path)
-        return checksums.crc32(path)
+            integrity.sync(path)
+        return integrity.crc32(path)
 
     share = sorted(names)[dist.get_rank() :: dist.get_world_size()]
     parts = ranks.on_every_rank(lambda: {name: checksum(folder / name) for name in share})

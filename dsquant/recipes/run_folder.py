@@ -2,13 +2,13 @@
 
 import itertools
 import json
-import os
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from dsquant.errors import CheckpointError, ConfigError
+from dsquant.integrity import sync
 
 
 class RunFolder:
@@ -79,14 +79,6 @@ class RunFolder:
     def _complete(self) -> dict[int, Path]:
         folders = self._checkpoints.glob("step-*")
         return {int(f.name[5:]): f for f in folders if re.fullmatch(r"step-\d+", f.name)}
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _replace(path: Path, text: str) -> None:

@@ -1,5 +1,7 @@
-"""The sizes and checksums by which a recipe's checkpoint is known to be whole."""
+"""Making sure that a checkpoint's files are whole."""
 
+import os
+import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,3 +30,17 @@ def crc32(path: Path) -> int:
         while chunk := file.read(2**22):
             value = zlib.crc32(chunk, value)
     return value
+
+
+def is_cut_short(path: Path) -> bool:
+    """For a file of torch.save, which is a zip archive unless it is in the legacy format."""
+    with path.open("rb") as file:
+        return b"PK".startswith(file.read(2)) and not zipfile.is_zipfile(file)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
