@@ -116,6 +116,9 @@ def model_parallel(kind):
     import deepspeed
     from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 
+    from dsquant.deepspeed import internals
+
+    internals.skip_shared_memory_op()
     deepspeed.init_distributed()
     config = make_config(1)
     if kind == "PipelineModule":

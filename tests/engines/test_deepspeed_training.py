@@ -238,9 +238,7 @@ def test_a_failed_load_says_to_load_again_and_that_works(ranks, tmp_path, stage)
 def load_truncated(config, folder):
     engine = start(config)
     before = weights(engine)
-    with pytest.raises(
-        DSQuantError, match="rank_1_mp_rank_00_optim_states.pt is truncated"
-    ):
+    with pytest.raises(DSQuantError, match="rank_1_mp_rank_00_optim_states.pt is truncated"):
         engine.load_checkpoint(folder)
     assert_identical(weights(engine), before)
 
