@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.ranks import RankPool
+from tests.ranks import pools
 from tests.support import TRITON
 
 if not torch.cuda.is_available():
@@ -46,7 +46,4 @@ def device(request, monkeypatch):
 @pytest.fixture(scope="module")
 def ranks():
     """`ranks(n).run(function, *args)` calls the function on n real ranks."""
-    pools = {}
-    yield lambda count: pools.setdefault(count, RankPool(count))
-    for pool in pools.values():
-        pool.stop()
+    yield from pools()

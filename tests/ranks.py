@@ -88,3 +88,11 @@ class RankPool:
                 pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
             results[ready[0]] = pickle.loads(outcome)
         return [results[pipe] for pipe in self._pipes]
+
+
+def pools():
+    """The body of a fixture: a pool per world size, stopped at the end."""
+    started = {}
+    yield lambda count: started.setdefault(count, RankPool(count))
+    for pool in started.values():
+        pool.stop()

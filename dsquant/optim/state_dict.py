@@ -101,20 +101,13 @@ def _counter(value: Any, name: str) -> int:
 
 def _local_shard(saved: Any, param: torch.Tensor, placement: Placement, name: str) -> torch.Tensor:
     """This rank's part of a stored moment, as floats or as a QuantizedState."""
-    if isinstance(saved, Mapping):
-        encoded = stored.unpack(saved, name)
-        shape = encoded.layout.shape
-    elif torch.is_tensor(saved) and saved.is_floating_point():
-        shape = tuple(saved.shape)
-    else:
-        found = saved.dtype if torch.is_tensor(saved) else type(saved).__name__
-        raise CheckpointError(f"{name} should be floats or a dsquant state, not {found}")
+    moment, shape = stored.read_moment(saved, name)
     if shape != param.shape:
         raise CheckpointError(f"{name} has shape {shape}, and the parameter {tuple(param.shape)}")
-    if not isinstance(saved, Mapping):
-        return _shard_like(saved, param, name)
+    if not isinstance(moment, Encoded):
+        return _shard_like(moment, param, name)
 
-    codec, layout, codes, scales = encoded
+    codec, layout, codes, scales = moment
     if isinstance(param, DTensor) and layout != placement.whole:
         # Blocks of another size may straddle the shards.
         codes, scales = (_gathered(part) for part in (codes, scales))

@@ -56,6 +56,17 @@ def unpack(packed: Mapping[str, Any], name: str) -> Encoded:
     return Encoded(codec, layout, packed["codes"], packed["scales"])
 
 
+def read_moment(saved: Any, name: str) -> tuple[Encoded | torch.Tensor, tuple[int, ...]]:
+    """A stored moment, quantized or as floats, and its shape."""
+    if isinstance(saved, Mapping):
+        encoded = unpack(saved, name)
+        return encoded, encoded.layout.shape
+    if torch.is_tensor(saved) and saved.is_floating_point():
+        return saved, tuple(saved.shape)
+    found = saved.dtype if torch.is_tensor(saved) else type(saved).__name__
+    raise CheckpointError(f"{name} should be floats or a dsquant state, not {found}")
+
+
 def check_scales(encoded: Encoded, name: str) -> None:
     """No encoder writes a scale that is negative, not finite or out of order."""
     scales = encoded.scales

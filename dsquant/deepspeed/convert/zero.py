@@ -1,7 +1,7 @@
 """The *_optim_states.pt files: each rank's partitions of the master weights and the moments."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -126,13 +126,7 @@ def _saved_flats(model: ModelFiles, content: Any, groups: list[Group], where: st
 
 def _moment(value: Any, moment: Moment, size: int, where: str) -> Vector:
     name = f"{moment.name} of {where}"
-    if isinstance(value, Mapping):
-        value = stored.unpack(value, name)
-        shape = value.layout.shape
-    elif torch.is_tensor(value) and value.is_floating_point():
-        shape = tuple(value.shape)
-    else:
-        raise CheckpointError(f"{name} is neither floats nor a dsquant state")
+    value, shape = stored.read_moment(value, name)
     if shape != (size,):
         raise CheckpointError(f"{name} has shape {shape}, and its partition ({size},)")
     return Vector(value, name, moment.signed)
