@@ -1,5 +1,6 @@
 """Importing this teaches `deepspeed.initialize` the dsquant optimizers."""
 
-from dsquant.deepspeed import hooks
+from dsquant.deepspeed import block, hooks
 
 hooks.install()
+block.install()

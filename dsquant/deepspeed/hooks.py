@@ -35,11 +35,6 @@ def _named_in_config(engine: Any) -> bool:
 
 def _check(original: Method, engine: Any) -> None:
     """This runs before the engine casts, moves or partitions the model."""
-    if "dsquant" in engine.config:
-        raise ConfigError(
-            'this version reads no "dsquant" block. Name the optimizer instead: '
-            '"optimizer": {"type": "DSQuantAdamW", "params": {"bits": 8}}'
-        )
     if _named_in_config(engine):
         named.check(engine.config["optimizer"])
     client = engine.client_optimizer

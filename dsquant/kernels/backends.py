@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import warnings
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -19,6 +19,16 @@ _NATIVE = {"cpu": "cpu", "cuda": "triton"}
 
 def backend_for(device: torch.device) -> Backend:
     return _choose(device.type, os.environ.get("DSQUANT_BACKEND", ""))
+
+
+def family_for(device: torch.device, family: str) -> Any:
+    """The module of the device's backend that serves one family of weight formats."""
+    return _family(backend_for(device).NAME, family)
+
+
+@functools.cache
+def _family(backend: str, family: str) -> Any:
+    return importlib.import_module(f"dsquant.kernels.{backend}.{family}")
 
 
 @functools.cache

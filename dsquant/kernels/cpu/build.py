@@ -5,10 +5,12 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,9 +68,7 @@ def cache_folder() -> Path:
 def load(source: str) -> ctypes.CDLL:
     """The library built from `source`, which may include the files beside this one."""
     tools = toolchain()
-    files = sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])
-    inputs = [source, *tools.command, *sorted(tools.identity.splitlines())]
-    inputs += [file.read_text(encoding="utf-8") for file in files]
+    inputs = [*_with_included(source), *tools.command, *sorted(tools.identity.splitlines())]
     path = cache_folder() / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
     try:
         if not _is_intact(path):
@@ -83,6 +83,12 @@ def load(source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise BuildError(f"cannot write or load a kernel in {path.parent}: {error}") from error
+
+
+def _with_included(source: str) -> Iterator[str]:
+    yield source
+    for name in re.findall(r'^#include "(.+)"', source, re.MULTILINE):
+        yield from _with_included((SOURCES / name).read_text(encoding="utf-8"))
 
 
 def _is_intact(path: Path) -> bool:

@@ -1,4 +1,4 @@
-// One block of one moment, to and from float32. kernels/reference.py explains the arithmetic.
+// One block of one moment, to and from float32. kernels/reference/ explains the arithmetic.
 //
 // Decoding: read_scales, then decode. Encoding: observe every value, write_scales, then encode.
 #pragma once

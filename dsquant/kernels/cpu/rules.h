@@ -1,4 +1,4 @@
-// The update rules, a vector of elements at a time. They mirror kernels/reference.py.
+// The update rules, a vector of elements at a time. They mirror kernels/reference/.
 #pragma once
 #include "simd.h"
 

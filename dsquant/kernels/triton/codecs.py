@@ -1,4 +1,4 @@
-"""Loading and storing a tile of blocks. kernels/reference.py explains the arithmetic.
+"""Loading and storing a tile of blocks. kernels/reference/ explains the arithmetic.
 
 Values are [blocks, BLOCK]. A codec is the constant (bits, signed, mantissa bits, top level,
 octaves). 16-bit floats are converted by hand, since rounding them is stochastic.

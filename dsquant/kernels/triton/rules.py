@@ -1,4 +1,4 @@
-"""The update rules on a tile. They mirror kernels/reference.py."""
+"""The update rules on a tile. They mirror kernels/reference/."""
 
 import triton
 import triton.language as tl

@@ -1,0 +1,114 @@
+"""The definition of all arithmetic, in plain PyTorch. It runs on any device, a chunk at a time.
+
+The other backends perform the same float32 operations in the same order.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dsquant.kernels import noise
+from dsquant.kernels.formats import Encoded, Layout
+from dsquant.kernels.jobs import Job, Variant, regions
+from dsquant.kernels.reference.codecs import (
+    NEAREST,
+    decode_signed,
+    decode_unsigned,
+    encode_signed,
+    encode_unsigned,
+    round_weight,
+)
+from dsquant.kernels.reference.rules import RULES
+from dsquant.kernels.rules import Scalars
+
+NAME = "reference"
+
+
+# Storage. A region's values are [rows, cols].
+
+
+def _to_blocks(matrix: Tensor, layout: Layout) -> Tensor:
+    padding = layout.blocks_per_row * layout.block_size - matrix.shape[1]
+    return pad(matrix, (0, padding)).view(layout.rows, -1, layout.block_size)
+
+
+def _load(encoded: Encoded) -> Tensor:
+    codec, layout, codes, scales = encoded
+    if not codec.quantized:
+        return codes
+    if codec.bits == 4:
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(1)
+    decode = decode_signed if codec.signed else decode_unsigned
+    return decode(codec, _to_blocks(codes.int(), layout), scales).flatten(1)[:, : layout.cols]
+
+
+def _store(values: Tensor, random: Tensor, yardstick: Tensor, slack: float, out: Encoded) -> None:
+    codec, layout = out.codec, out.layout
+    if not codec.quantized:
+        out.codes.copy_(values)
+        return
+    values, random = _to_blocks(values, layout), _to_blocks(random, layout)
+    if codec.signed:
+        codes, scales = encode_signed(codec, values, random, _to_blocks(yardstick, layout), slack)
+    else:
+        codes, scales = encode_unsigned(codec, values, random)
+    codes = codes.flatten(1)
+    if codec.bits == 4:
+        codes = codes[:, 0::2] | (codes[:, 1::2] << 4)
+    out.codes.copy_(codes[:, : out.codes.shape[1]])
+    out.scales.copy_(scales)
+
+
+def noise_streams(job: Job, step_seed: int) -> list[Tensor]:
+    """32 random bits per element, as int64: one tensor for the weight, then one per moment."""
+    device = job.weight.device
+    rows = torch.arange(job.layout.rows, device=device)[:, None]
+    index = job.origin + rows * job.row_stride + torch.arange(job.layout.cols, device=device)
+    seed = (step_seed ^ job.key) * noise.SEED_MULTIPLIER & noise.MASK
+    words = (seed + index * noise.INDEX_MULTIPLIER) & noise.MASK
+    words ^= words >> 15
+    return [words * factor & noise.MASK for factor in noise.STREAM_MULTIPLIERS]
+
+
+def quantize(values: Tensor, out: Encoded) -> None:
+    for region in regions(out.layout):
+        start, stop = region.span_in(out.layout)
+        part = values.view(-1)[start:stop].view(region.rows, region.cols)
+        nearest = torch.full_like(part, NEAREST, dtype=torch.int64)
+        _store(part, nearest, torch.ones_like(part), torch.inf, out.region(region))
+
+
+def dequantize(encoded: Encoded, out: Tensor) -> None:
+    for region in regions(encoded.layout):
+        start, stop = region.span_in(encoded.layout)
+        out.view(-1)[start:stop] = _load(encoded.region(region)).flatten()
+
+
+def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        for region in regions(job.layout):
+            start, stop = region.span_in(job.layout)
+            weight, grad = (
+                tensor.view(-1)[start:stop].view(region.rows, region.cols)
+                for tensor in (job.weight, job.grad)
+            )
+            _update_region(variant, scalars, step_seed, job.region(region, weight, grad))
+
+
+def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job) -> None:
+    grad, weight, moments, yardsticks = RULES[variant.rule.name](
+        scalars,
+        job.weight.float(),
+        job.grad.float() * scalars.grad_sign,
+        [_load(moment) for moment in job.moments],
+    )
+    # A gradient that is not finite shows in its own weight and harms no neighbour's scale.
+    finite = (grad * grad).isfinite()
+    weight_noise, *moment_noise = noise_streams(job, step_seed)
+    weight = torch.where(finite, weight, torch.nan)
+    job.weight.copy_(round_weight(weight, variant.weight_dtype, weight_noise))
+    slacks = (scalars.slack1, scalars.slack2, scalars.slack3)
+    for k, out in enumerate(job.moments):
+        _store(torch.where(finite, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)

@@ -1,0 +1,44 @@
+"""The update rules.
+
+Each returns the gradient that it used, the new weight, the new moments, and for each moment the
+yardstick of its rounding slack.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dsquant.kernels.formats import SMALLEST_UNSIGNED
+from dsquant.kernels.reference.floats import square_root
+from dsquant.kernels.rules import Scalars
+
+RuleResult = tuple[Tensor, Tensor, list[Tensor], list[Tensor]]
+
+
+def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    mean = moments[0] + (grad - moments[0]) * s.rate1
+    square = moments[1] * s.beta2 + grad * grad * s.rate2
+    # A gradient whose square underflows must still leave a second moment beside the first.
+    square = torch.maximum(square, grad.abs().clamp(max=SMALLEST_UNSIGNED))
+    denominator = square_root(square) * s.unbias2 + s.eps
+    weight = weight * s.decay - mean * s.step1 / denominator
+    return grad, weight, [mean, square], [denominator, denominator]
+
+
+def adam(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    return adamw(s, weight, grad + weight * s.l2, moments)
+
+
+def ademamix(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    grad, weight, (mean, square), (denominator, _) = adamw(s, weight, grad, moments)
+    slow = moments[2] + (grad - moments[2]) * s.rate3
+    weight = weight - slow * s.step3 / denominator
+    # The slack is small, so a steady gradient's average, whose levels are wide, adds its own size.
+    yardstick = denominator + slow.abs() * s.own_size3
+    return grad, weight, [mean, square, slow], [denominator, denominator, yardstick]
+
+
+RULES: dict[str, Callable[[Scalars, Tensor, Tensor, list[Tensor]], RuleResult]] = {
+    rule.__name__: rule for rule in (adamw, adam, ademamix)
+}

@@ -1,0 +1,1 @@
+"""Layers whose frozen weights are quantized."""
