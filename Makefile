@@ -5,13 +5,20 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-quick smoke lint benchmark
+.PHONY: demo test test-quick suite smoke lint benchmark libaio async-io
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
 
-test: lint
+# DeepSpeed's async_io op takes minutes to compile, so that runs beside the lint and the other tests.
+test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs=2 async-io suite
+
+suite: lint
 	"$(BIN)/pytest" --durations=10
+
+async-io: .venv/installed-dev
+	"$(BIN)/python" -m tests.nvme
 
 test-quick: lint
 	"$(BIN)/pytest" -m "not slow"
@@ -27,7 +34,17 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-dev
 	"$(BIN)/python" benchmarks/step_time.py
 
-.venv/installed: setup.cfg constraints.txt
+# Offload to NVMe needs libaio's headers. All else works without them, so this never fails.
+libaio:
+	@echo '#include <libaio.h>' | $(CC) $(CFLAGS) -E - >/dev/null 2>&1 || { \
+	  apt="env DEBIAN_FRONTEND=noninteractive apt-get -qq"; \
+	  [ "$$(id -u)" = 0 ] || apt="sudo -n $$apt"; \
+	  echo "Installing libaio-dev, for offload to NVMe."; \
+	  { $$apt install libaio-dev || { $$apt update; $$apt install libaio-dev; }; } >/dev/null || \
+	  echo "Could not install libaio-dev, which takes apt and root or passwordless sudo." \
+	    "Offload to NVMe and its tests need it (libaio-devel with dnf)."; }
+
+.venv/installed: setup.cfg constraints.txt | libaio
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(INSTALL) torch

@@ -15,3 +15,7 @@ class CheckpointError(DSQuantError, ValueError):
 
 class UnsupportedError(DSQuantError, RuntimeError):
     """The request is valid elsewhere, but dsquant cannot honour it."""
+
+
+class SwapError(DSQuantError, OSError):
+    """A file that holds offloaded tensors cannot be read or written in full."""

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed import git_version_info
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16 import loss_scaler
 from deepspeed.runtime.zero.config import ZeroStageEnum
@@ -103,6 +105,19 @@ def recover_from_failed_load(engine: Any) -> None:
 def skip_shared_memory_op() -> None:
     """On CPUs, use gloo alone: the op takes a long build and leaves large files in /dev/shm."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def is_installed(builder: Any) -> bool:
+    """Whether the op was compiled when DeepSpeed was installed."""
+    return bool(git_version_info.installed_ops.get(builder.name))
+
+
+def is_built(builder: Any) -> bool:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    if is_installed(builder):
+        return True
+    return Path(_get_build_directory(builder.name, verbose=False), f"{builder.name}.so").exists()
 
 
 def checkpoint_classes() -> list[type]:
