@@ -1,0 +1,239 @@
+"""DeepSpeed's parameter swapper, with a folder of its own, checked I/O and enough buffers."""
+
+import functools
+import os
+import types
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed import get_accelerator
+from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
+    AsyncPartitionedParameterSwapper,
+    PartitionedParamStatus,
+)
+from deepspeed.runtime.zero import partition_parameters
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+from dsquant.deepspeed import aio
+from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
+from dsquant.deepspeed.swap_folders import SwapFolder
+from dsquant.errors import ConfigError, SwapError
+
+_SMALLEST_BUFFER = 2**18  # elements
+_LOCK_LESS = "lower offload_param.buffer_size or buffer_count"
+_swappers: "weakref.WeakSet[ParameterSwapper]" = weakref.WeakSet()
+
+
+@functools.cache
+def install() -> None:
+    """This changes every job: zero.Init makes its swapper before any weight is known."""
+    partition_parameters.AsyncPartitionedParameterSwapper = ParameterSwapper
+    route(partition_parameters.Init, "_validate_remote_device", _check_path)
+    route(partition_parameters, "_no_gather_coalesced", _copy_out_of_buffers)
+    route(DeepSpeedZeroOptimizer_Stage3, "_configure_tensor_swapping", _swap_optimizer_apart)
+
+
+def is_swapped(param: Any) -> bool:
+    partition = getattr(param, "ds_tensor", None)
+    return partition is not None and bool(partition.final_location == "nvme")
+
+
+class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
+    """Without a `buffer_size` in the config, the buffers grow to fit, up to its default."""
+
+    def __init__(self, ds_config: Any, model_dtype: torch.dtype) -> None:
+        settings = ds_config.zero_config.offload_param
+        if settings.buffer_count < 1:
+            raise ConfigError("offload_param.buffer_count must be at least 1")
+        self._folder = SwapFolder(settings.nvme_path, "offload_param.nvme_path")
+        self._largest_buffer = int(settings.buffer_size)
+        self._sizes_itself = not (
+            "buffer_size" in settings.model_fields_set or ds_config.aio_config["use_gds"]
+        )
+        size = _SMALLEST_BUFFER if self._sizes_itself else self._largest_buffer
+        aio.load_op()
+        if not ds_config.aio_config["use_gds"]:
+            aio.require_lockable(size * settings.buffer_count * model_dtype.itemsize, _LOCK_LESS)
+        ours = settings.model_copy(update={"nvme_path": self._folder.path, "buffer_size": size})
+        zero_config = types.SimpleNamespace(offload_param=ours)
+        super().__init__(
+            types.SimpleNamespace(zero_config=zero_config, aio_config=ds_config.aio_config),
+            model_dtype,
+        )
+        self.aio_read_handle: Any = aio.CheckedHandle(self.aio_read_handle)
+        self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
+        self._free_pool = self._pool_finalizer()
+        _swappers.add(self)
+
+    def _pool_finalizer(self) -> Any:
+        handles = self.aio_read_handle, self.aio_write_handle
+        finalizer = weakref.finalize(self, _free, self.buffers, *handles)
+        finalizer.atexit = False  # another exit handler may still use the model
+        return finalizer
+
+    def _grow_pool(self, numel: int) -> None:
+        idle = len(self.available_buffer_ids) == self.param_buffer_count
+        if self._sizes_itself and idle and self.elements_per_buffer < numel:
+            total = self._io_aligned_numel(numel) * self.param_buffer_count
+            aio.require_lockable(total * self.swap_element_size, _LOCK_LESS)
+            get_accelerator().synchronize()
+            self._free_pool()
+            self.buffers = self.aio_read_handle.new_cpu_locked_tensor(total, self.invalid_buffer)
+            self._free_pool = self._pool_finalizer()
+            self.elements_per_buffer: int = numel
+            self.aligned_elements_per_buffer = self._io_aligned_numel(numel)
+
+    def require_room(self, numel: int, owner: str) -> None:
+        if not self._sizes_itself and numel > self._largest_buffer:
+            raise ConfigError(
+                f"offload_param.buffer_size is {self._largest_buffer}, and {owner} needs {numel} "
+                "elements on each rank. Raise it, or leave it out to have it fitted."
+            )
+
+    def get_buffer(self, param: Any, numel: int) -> torch.Tensor:
+        self.require_room(numel, f"a parameter of shape {tuple(param.ds_shape)}")
+        if numel <= self._largest_buffer:
+            self._grow_pool(numel)
+        self.param_id_to_numel[param.ds_id] = numel
+        buffer = self._assign_buffer(param)
+        buffer[numel:].zero_()
+        return buffer[:numel]
+
+    def _assign_buffer(self, param: Any) -> torch.Tensor:
+        """One from the pool, or a spare: a parameter keeps its buffer for as long as it is gathered.
+
+        A persistent one gives it up while the all-gather may still read, so it takes a spare too.
+        """
+        numel = self.param_id_to_numel[param.ds_id]
+        if self.available_buffer_ids and numel <= self.elements_per_buffer and not param.ds_persist:
+            _, (buffer,) = super()._allocate_and_return_buffers_for_swap_in([param])
+        else:
+            size = self._io_aligned_numel(numel)
+            buffer = torch.empty(
+                size, dtype=self.dtype, device="cpu", pin_memory=torch.cuda.is_available()
+            )
+            if not buffer.is_pinned():  # the op then reads through a locked buffer of its own
+                aio.require_lockable(buffer.nbytes, "lower stage3_max_reuse_distance")
+            self.param_id_to_swap_buffer[param.ds_id] = buffer
+        return buffer  # type: ignore[no-any-return]
+
+    def _allocate_and_return_buffers_for_swap_in(self, params: Sequence[Any]) -> Any:
+        buffers = [self._assign_buffer(param) for param in params]
+        sizes = [self.param_id_to_numel[param.ds_id] for param in params]
+        return [buffer[:size] for buffer, size in zip(buffers, sizes, strict=True)], buffers
+
+    def swap_in(
+        self, params: Sequence[Any], async_op: bool = True, swap_in_buffers: Any = None
+    ) -> None:
+        if swap_in_buffers is not None:
+            return super().swap_in(params, async_op, swap_in_buffers)  # type: ignore[no-any-return]
+        for param in params:  # those of another zero.Init have another swapper
+            param.nvme_swapper._start_read(param)
+        if not async_op:
+            self.synchronize_reads()
+
+    def _start_read(self, param: Any) -> None:
+        buffer = self._assign_buffer(param)
+        try:
+            self.aio_read_handle.async_pread(buffer, self.get_path(param), 0)
+        except SwapError:
+            self._forget_reads(param)
+            raise
+        self._update_inflight_swap_in([param], [buffer], self.param_id_to_numel[param.ds_id])
+
+    def synchronize_reads(self) -> None:
+        for swapper in [swapper for swapper in _swappers if swapper.pending_reads]:
+            try:
+                AsyncPartitionedParameterSwapper.synchronize_reads(swapper)
+            except SwapError:
+                swapper._forget_reads()
+                raise
+
+    def _forget_reads(self, *others: Any) -> None:
+        """After an error no buffer is trusted, and the next use reads the files again."""
+        self.remove_partition_and_release_buffers([*self.inflight_params, *others])
+        self.inflight_params: list[Any] = []
+        self.inflight_swap_in_buffers: list[torch.Tensor] = []
+        self.inflight_numel = self.pending_reads = 0
+
+    def remove_partition_and_release_buffers(self, params: Sequence[Any]) -> None:
+        for param in params:
+            swapper = param.nvme_swapper
+            AsyncPartitionedParameterSwapper.remove_partition_and_release_buffers(swapper, [param])
+            swapper.param_id_to_swap_buffer.pop(param.ds_id, None)
+            swapper.available_params.discard(param.ds_id)
+
+    def reserve_available_buffers(self) -> Any:
+        """The optimizer's swapper borrows the pool, and expects the configured size."""
+        self._grow_pool(max(self._largest_buffer, *self.param_id_to_numel.values(), 0))
+        return super().reserve_available_buffers()
+
+    def mapped(self, param: Any) -> torch.Tensor:
+        """The partition as a view of its file, which takes no memory but the page cache."""
+        self.synchronize_writes()
+        path, numel = self.get_path(param), param.ds_tensor.ds_numel
+        aio.require_size(path, numel * self.swap_element_size)
+        return torch.from_file(path, shared=True, size=numel, dtype=self.dtype)
+
+    def overwrite(self, param: Any, partition: torch.Tensor) -> None:
+        self.synchronize_reads()
+        self.remove_partition_and_release_buffers([param])
+        self.get_buffer(param, partition.numel()).copy_(partition)
+        self.swap_out_and_release([param])
+
+    def discard(self, param: Any) -> None:
+        self.synchronize_reads()
+        self.remove_partition_and_release_buffers([param])
+        del self.param_id_to_numel[param.ds_id]
+        os.remove(self.id_to_path.pop(param.ds_id))
+
+    def hold_for_writing(self, param: Any) -> None:
+        """DeepSpeed writes a changed parameter through its buffer, which it may have released."""
+        if param.ds_tensor.status == PartitionedParamStatus.NOT_AVAILABLE:
+            param.ds_tensor.data = self.get_buffer(param, param.ds_tensor.ds_numel)
+            param.ds_tensor.status = PartitionedParamStatus.AVAILABLE
+
+
+def _free(pool: torch.Tensor, *handles: Any) -> None:
+    for handle in handles:
+        try:
+            handle.wait()
+        except SwapError:
+            continue
+    if pool.is_cpu:
+        handles[0].free_cpu_locked_tensor(pool)
+
+
+def _check_path(original: Method, init: Any, remote_device: Any, ds_config: Any) -> None:
+    offload = ds_config and ds_config.zero_config.offload_param
+    if init.enabled and offload and remote_device == "nvme":
+        with on_every_rank(init.ds_process_group):
+            aio.require_writable(_nvme_path(offload, "offload_param"))
+    original(init, remote_device, ds_config)
+
+
+def _nvme_path(settings: Any, block: str) -> Path:
+    if settings.nvme_path is None:
+        raise ConfigError(f'{block} has "device": "nvme", and so needs an "nvme_path"')
+    return Path(settings.nvme_path)
+
+
+def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
+    """A lone CPU rank "gathers" a view of the swap buffer, and others' reads would change it."""
+    handle = original(params)
+    for param in params:
+        if is_swapped(param) and param.data_ptr() == param.ds_tensor.data_ptr():
+            param.data = param.data.clone()
+    return handle
+
+
+def _swap_optimizer_apart(original: Method, optimizer: Any, settings: Any, *args: Any) -> None:
+    with on_every_rank(optimizer.dp_process_group):
+        folder = SwapFolder(
+            _nvme_path(settings, "offload_optimizer"), "offload_optimizer.nvme_path"
+        )
+    original(optimizer, settings.model_copy(update={"nvme_path": folder.path}), *args)
+    optimizer.optimizer_swapper.dsquant_folder = folder
