@@ -1,0 +1,62 @@
+"""MXFP4, NVFP4 and MXFP8 in C++: one library for each kind of element and size of block."""
+
+import ctypes
+import functools
+from array import array
+
+import torch
+
+from dsquant.kernels import minifloats
+from dsquant.kernels.cpu import build
+from dsquant.kernels.minifloats import BlockCodec, Operands, Scaling
+
+_POINTER_TYPES = {
+    "global_scale": "const float",
+    "values": "const void",
+    "rotation": "const float",
+    "importance": "const float",
+    "codes": "uint8_t",
+    "scales": "uint8_t",
+    "decoded": "void",
+    "unclipped": "uint8_t",
+}
+# `_call` fills this in order.
+_PRELUDE = f"""
+#include <cstdint>
+constexpr float kScaleFloor = {minifloats.SCALE_FLOOR}, kQuestFactor = {minifloats.QUEST_FACTOR};
+enum Scaling {{ {", ".join(f"k{kind.name} = {kind.value}" for kind in Scaling)} }};
+struct Call {{
+  {" ".join(f"{_POINTER_TYPES[name]}* {name};" for name in Operands._fields)}
+  int64_t rows, cols, dtype, global_scale_stride, rotation_size, threads;
+  int64_t scaling, headroom, ties_to_even, below, above, least_byte, greatest_byte, nan_byte;
+}};
+"""
+
+
+@functools.cache
+def _library(bits: int, block: int) -> ctypes.CDLL:
+    library = build.load(
+        f"{_PRELUDE}#define Element {'E2M1' if bits == 4 else 'E4M3'}\n"
+        f'constexpr int kBlock = {block};\n#include "minifloats.cpp"\n'
+    )
+    for function in (library.quantize, library.dequantize):
+        function.argtypes, function.restype = [ctypes.c_void_p], None
+    return library
+
+
+def _call(kernel: str, codec: BlockCodec, on: Operands, floats: torch.Tensor | None) -> None:
+    assert floats is not None
+    call = array("q", [0 if tensor is None else tensor.data_ptr() for tensor in on])
+    call.extend([*floats.shape, minifloats.DTYPES.index(floats.dtype), len(on.global_scale) > 1])
+    call.extend([0 if on.rotation is None else len(on.rotation), torch.get_num_threads()])
+    call.extend([codec.scaling, codec.headroom, codec.ties_to_even, codec.below, codec.above])
+    call.extend(codec.scale_bytes)
+    getattr(_library(codec.element.bits, codec.block), kernel)(call.buffer_info()[0])
+
+
+def quantize(codec: BlockCodec, on: Operands) -> None:
+    _call("quantize", codec, on, on.values)
+
+
+def dequantize(codec: BlockCodec, on: Operands) -> None:
+    _call("dequantize", codec, on, on.decoded)

@@ -1,0 +1,186 @@
+"""Blocks of small floats that share a scale: MXFP4, NVFP4 and MXFP8.
+
+Each run of a row is first multiplied by a square `rotation`, giving y. A block of y has a scale S
+of one byte, and its row a global scale G. An element's code is that of y * (G / S), saturating,
+and decodes to value * (S / G). At 4 bits an even element is the low half of its byte.
+
+A block that holds a NaN or an infinity gets the scale NaN, so all of it decodes to NaN.
+"""
+
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.kernels.backends import family_for
+
+ROTATION_SIZES = (16, 32, 64, 128)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SCALE_FLOOR = 1e-8
+QUEST_FACTOR = 2.92247856 / 6  # puts the largest value where it best clips a Gaussian
+
+
+class Minifloat(NamedTuple):
+    bits: int
+    mantissa_bits: int
+    min_exponent: int  # of a normal number
+    largest: float
+
+
+E2M1 = Minifloat(4, 1, 0, 6.0)
+E4M3 = Minifloat(8, 3, -6, 448.0)
+
+
+class Scaling(enum.IntEnum):
+    """How a block gets S. The first three store its exponent plus 127 (E8M0)."""
+
+    MX = 0  # 2^(floor(log2 absmax) - headroom), and 1 for a block of zeros
+    ABS_MAX = 1  # 2^floor(log2(absmax + SCALE_FLOOR))
+    QUEST = 2  # 2^floor(log2(deviation * QUEST_FACTOR + SCALE_FLOOR))
+    NV = 3  # G * absmax / 6 as an E4M3
+
+
+class BlockCodec(NamedTuple):
+    element: Minifloat
+    block: int
+    scaling: Scaling
+    headroom: int = 0
+    ties_to_even: bool = True  # else toward zero. Scales always tie to even
+    # Also try this many scales below and above S, and keep the least squared error.
+    below: int = 0
+    above: int = 0
+
+    @property
+    def scale_bytes(self) -> tuple[int, int, int]:
+        """The least and the greatest scale that is written, and the byte of NaN."""
+        return (0, 0x7E, 0x7F) if self.scaling == Scaling.NV else (1, 0xFE, 0xFF)
+
+
+MXFP4 = BlockCodec(E2M1, 32, Scaling.MX, headroom=2)
+MXFP4_ABS_MAX = BlockCodec(E2M1, 32, Scaling.ABS_MAX)
+MXFP4_QUEST = BlockCodec(E2M1, 32, Scaling.QUEST)
+NVFP4 = BlockCodec(E2M1, 16, Scaling.NV)
+MXFP8 = BlockCodec(E4M3, 32, Scaling.MX, headroom=7)
+MXFP8_TILES = MXFP8._replace(block=32 * 32)
+
+
+class Operands(NamedTuple):
+    """What a backend reads and fills: contiguous matrices on one device, or None."""
+
+    global_scale: Tensor  # float32: one, or one for each row
+    values: Tensor | None = None
+    rotation: Tensor | None = None  # float32
+    importance: Tensor | None = None  # float32, for each column: what its squared error counts
+    codes: Tensor | None = None
+    scales: Tensor | None = None
+    decoded: Tensor | None = None
+    unclipped: Tensor | None = None  # bool: |y * G / S| is below the largest value
+
+
+def quantize(
+    values: Tensor,
+    codec: BlockCodec,
+    global_scale: Tensor | float = 1.0,
+    rotation: Tensor | None = None,
+    importance: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The codes and the scales of a matrix, as bytes."""
+    inputs = _inputs(values, codec, global_scale, rotation, importance)
+    rows, cols = values.shape
+    codes = values.new_empty((rows, cols * codec.element.bits // 8), dtype=torch.uint8)
+    scales = values.new_empty((rows, cols // codec.block), dtype=torch.uint8)
+    _run("quantize", codec, inputs._replace(codes=codes, scales=scales), codes)
+    return codes, scales
+
+
+def fake_quantize(
+    values: Tensor,
+    codec: BlockCodec,
+    global_scale: Tensor | float = 1.0,
+    rotation: Tensor | None = None,
+    *,
+    mask: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """What a matrix would decode to, still rotated, and on request where it was not clipped."""
+    inputs = _inputs(values, codec, global_scale, rotation, None)
+    decoded = values.new_empty(values.shape)
+    unclipped = values.new_empty(values.shape, dtype=torch.bool) if mask else None
+    _run("quantize", codec, inputs._replace(decoded=decoded, unclipped=unclipped), decoded)
+    return decoded, unclipped
+
+
+def dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    codec: BlockCodec,
+    global_scale: Tensor | float = 1.0,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    rows, cols = codes.shape[0], codes.shape[1] * 8 // codec.element.bits
+    _check_matrix(dtype, cols, codec.block)
+    expected = (torch.uint8, torch.uint8, (rows, cols // codec.block), codes.device)
+    if (codes.dtype, scales.dtype, scales.shape, scales.device) != expected:
+        raise ConfigError(
+            f"{codes.dtype} codes of shape {tuple(codes.shape)} on {codes.device} do not go with "
+            f"{scales.dtype} scales of shape {tuple(scales.shape)} on {scales.device}"
+        )
+    decoded = codes.new_empty((rows, cols), dtype=dtype)
+    operands = Operands(
+        _floats("global scales", global_scale, codes, (1, rows)),
+        codes=_plain(codes),
+        scales=_plain(scales),
+        decoded=decoded,
+    )
+    _run("dequantize", codec, operands, decoded)
+    return decoded
+
+
+def _inputs(
+    values: Tensor,
+    codec: BlockCodec,
+    global_scale: Tensor | float,
+    rotation: Tensor | None,
+    importance: Tensor | None,
+) -> Operands:
+    rows, cols = values.shape
+    size = codec.block if rotation is None else len(rotation)
+    _check_matrix(values.dtype, cols, max(size, codec.block))
+    if rotation is not None:
+        if size not in ROTATION_SIZES:
+            raise ConfigError(f"a rotation's size must be one of {ROTATION_SIZES}, not {size}")
+        rotation = _floats("rotation entries", rotation, values, (size * size,)).view(size, size)
+    if importance is not None:
+        importance = _floats("importances", importance, values, (cols,))
+    global_scale = _floats("global scales", global_scale, values, (1, rows))
+    return Operands(global_scale, _plain(values), rotation, importance)
+
+
+def _check_matrix(dtype: torch.dtype, cols: int, group: int) -> None:
+    if dtype not in DTYPES:
+        raise UnsupportedError(f"FP4 and FP8 take float32, bfloat16 or float16, not {dtype}")
+    if cols % group:
+        raise ConfigError(f"groups of {group} do not divide a width of {cols}")
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """The kernels read memory, and a wrapper such as a DTensor has none."""
+    if hasattr(tensor, "trigger_wait"):  # the result of a collective
+        tensor = tensor.trigger_wait()
+    if hasattr(tensor, "__tensor_flatten__"):
+        raise UnsupportedError(f"FP4 and FP8 take plain tensors, not a {type(tensor).__name__}")
+    return tensor.detach().contiguous()
+
+
+def _floats(what: str, given: Tensor | float, beside: Tensor, counts: tuple[int, ...]) -> Tensor:
+    if not isinstance(given, Tensor):
+        return beside.new_full((1,), given, dtype=torch.float32)
+    if given.numel() not in counts:
+        raise ConfigError(f"expected {counts[-1]} {what}, not {given.numel()}")
+    return _plain(given).to(beside.device, torch.float32).view(-1)
+
+
+def _run(kernel: str, codec: BlockCodec, operands: Operands, output: Tensor) -> None:
+    if output.numel() and not output.is_meta:
+        getattr(family_for(output.device, "minifloats"), kernel)(codec, operands)

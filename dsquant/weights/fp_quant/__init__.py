@@ -1,0 +1,1 @@
+"""FP-Quant: linear layers whose weights and activations are rotated and rounded to FP4."""
