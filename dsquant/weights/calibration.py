@@ -1,0 +1,129 @@
+"""How much each input of each layer matters, measured by running the model."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dsquant.errors import ConfigError
+
+# Of the median input. One that was silent on the calibration data may speak on other data.
+_FLOOR = 0.01
+
+
+def input_importance(
+    model: nn.Module, layers: Mapping[str, nn.Module], calibration: Iterable[Any]
+) -> dict[str, torch.Tensor]:
+    """Each input's mean square on all ranks, shaped to broadcast against its layer's weight.
+
+    A batch is the model's one argument, a tuple of arguments or a dict of keywords. Layers that
+    share a weight share the result. A weight that an embedding looks up has none, and nor has
+    one that no rank ran.
+    """
+    looked_up = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
+    measured = {name: layer for name, layer in layers.items() if id(layer.weight) not in looked_up}
+    sums = _Sums(measured)
+    problem: Exception | None = None
+    try:
+        sums.run(model, calibration)
+    except Exception as error:  # the other ranks must hear of it, or they would wait for ever
+        problem = error
+    batches = _agree(sums.batches, problem)
+    if not batches:
+        raise ConfigError("calibration holds no batches")
+    totals, importance = sums.on_all_ranks(), {}
+    for name, layer in measured.items():
+        total = totals[id(layer.weight)]
+        if not total.isfinite().all():
+            raise ConfigError(f"calibration gives {name} an input that is not finite")
+        if total[:-1].any():
+            squares = (total[:-1] / total[-1]).float()
+            squares += _FLOOR * squares[squares > 0].median()
+            importance[name] = squares[:, None] if _is_transposed(layer) else squares[None]
+    return importance
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's Conv1D stores inputs by outputs."""
+    return not hasattr(layer, "in_features")
+
+
+class _Sums:
+    """For each weight: the sum of each input's squares, and then the number of tokens."""
+
+    def __init__(self, layers: Mapping[str, nn.Module]) -> None:
+        self.batches, self._layers = 0, layers
+        self._mask: torch.Tensor | None = None
+        self._totals = {}
+        for layer in layers.values():
+            inputs: Any = layer.nx if _is_transposed(layer) else layer.in_features
+            self._totals[id(layer.weight)] = torch.zeros(inputs + 1, dtype=torch.float64)
+
+    @torch.no_grad()
+    def run(self, model: nn.Module, calibration: Iterable[Any]) -> None:
+        if isinstance(calibration, torch.Tensor | Mapping | str) or not isinstance(
+            calibration, Iterable
+        ):
+            raise ConfigError(
+                f"calibration should be a list or another iterable of batches, not a "
+                f"{type(calibration).__name__}"
+            )
+        with contextlib.ExitStack() as undo:
+            for module in model.modules():
+                undo.callback(setattr, module, "training", module.training)
+            model.eval()
+            for layer in self._layers.values():
+                add = functools.partial(self._add, id(layer.weight))
+                undo.enter_context(layer.register_forward_pre_hook(add, with_kwargs=True))
+            for batch in calibration:
+                self._forward(model, batch)
+                self.batches += 1
+
+    def _forward(self, model: nn.Module, batch: Any) -> None:
+        keywords = batch if isinstance(batch, Mapping) else {}
+        arguments = () if keywords else batch if isinstance(batch, tuple | list) else (batch,)
+        self._mask = keywords.get("attention_mask")
+        try:
+            model(*arguments, **keywords)
+        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+            raise ConfigError(
+                f"the model fails on calibration batch {self.batches}: {error}"
+            ) from error
+
+    def _add(self, key: int, _: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = args[0] if args else next(iter(kwargs.values()))
+        if self._mask is not None and self._mask.shape == inputs.shape[:-1]:
+            inputs = inputs[self._mask.to(inputs.device, torch.bool)]  # padding does not count
+        tokens = inputs.reshape(-1, inputs.shape[-1])
+        total = self._totals[key] = self._totals[key].to(tokens.device)
+        total[:-1] += tokens.float().square().sum(0)
+        total[-1] += len(tokens)
+
+    def on_all_ranks(self) -> dict[int, torch.Tensor]:
+        totals = {key: total.cpu() for key, total in self._totals.items()}
+        if not totals or not dist.is_initialized():
+            return totals
+        flat = torch.cat(list(totals.values())).to(
+            "cuda" if "nccl" in dist.get_backend() else "cpu"
+        )
+        dist.all_reduce(flat)
+        parts = flat.cpu().split([len(total) for total in totals.values()])
+        return dict(zip(totals, parts, strict=True))
+
+
+def _agree(batches: int, problem: Exception | None) -> int:
+    """The batches of all ranks, or on each an error if any had one."""
+    outcomes: list[Any] = [(batches, problem and str(problem))]
+    if dist.is_initialized():
+        ours, outcomes = outcomes[0], [None] * dist.get_world_size()
+        dist.all_gather_object(outcomes, ours)
+    if problem is not None:
+        raise problem
+    for rank, (_, message) in enumerate(outcomes):
+        if message is not None:
+            raise ConfigError(f"calibration failed on rank {rank}: {message}")
+    return sum(count for count, _ in outcomes)

@@ -1,0 +1,1 @@
+"""Modules that watch tensors and choose their quantization ranges. See `dsquant.observers`."""

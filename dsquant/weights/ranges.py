@@ -1,0 +1,114 @@
+"""Each group's range in a weight matrix, as an observer chooses it."""
+
+from collections.abc import Callable
+
+import torch
+
+from dsquant.errors import ConfigError
+from dsquant.weights.observers.base import Observer
+from dsquant.weights.observers.granularity import Blocks, PerBlock
+from dsquant.weights.observers.grid import Range
+from dsquant.weights.observers.mse import KEPT_IN_ALL, MSEObserver
+
+ObserverLike = Observer | Callable[[], Observer]  # a class or a `with_args` factory is callable
+
+
+def check_observer(
+    observer: ObserverLike | None, bits: int, symmetric: bool, calibrated: bool = False
+) -> None:
+    """Refuse, before any layer is changed, an observer that cannot serve the format."""
+    if observer is not None:
+        _fitted(observer, bits, symmetric, PerBlock((1, 1)), calibrated)
+
+
+@torch.no_grad()
+def choose_ranges(
+    weight: torch.Tensor,
+    *,
+    bits: int,
+    group_size: int,
+    group_dim: int,
+    symmetric: bool,
+    observer: ObserverLike | None = None,
+    importance: torch.Tensor | None = None,
+) -> Range:
+    """The ends of each group, in float32, shaped as `weight` with `group_dim` counting groups.
+
+    An observer that was given a granularity keeps it, if each of its blocks is whole groups.
+    """
+    group = PerBlock((group_size, 1) if group_dim == 0 else (1, group_size))
+    observer = _fitted(observer or MSEObserver, bits, symmetric, group, importance is not None)
+    granularity = observer.settings.granularity
+    groups, blocks = Blocks(group, weight.shape), Blocks(granularity, weight.shape)
+    if blocks.lengths[group_dim] % group_size:
+        raise ConfigError(
+            f"the observer's {granularity} would split the groups of {group_size} along "
+            f"dimension {group_dim}, each of which has one range"
+        )
+    height, width = blocks.lengths[0], weight.shape[1]
+    rows = max(KEPT_IN_ALL // (height * width), 1) * height  # whole blocks, and few at a time
+    weights = None if importance is None else importance.to(weight.device).expand(weight.shape)
+    parts = []
+    for start in range(0, len(weight), rows):
+        observer.reset()
+        part = slice(start, start + rows)
+        observer(weight[part].float(), None if weights is None else weights[part])
+        parts.append(torch.stack(observer.calculate_range()).view(2, -1).to(weight.device))
+        if not observer.learns:
+            break
+    ends = torch.cat(parts, dim=1).float()
+    counts = blocks.counts if observer.learns else _counts_given(ends.shape[1], blocks)
+    ends = ends.view(2, *counts)
+    for dim, (wanted, count) in enumerate(zip(groups.counts, counts, strict=True)):
+        ends = ends.repeat_interleave(wanted // count, dim + 1)
+    if symmetric:  # the codes reach further below zero than above it
+        half = (ends[1] - ends[0]) / 2
+        return -half, half
+    return ends[0], ends[1]
+
+
+def _counts_given(scales: int, blocks: Blocks) -> list[int]:
+    if scales not in (1, blocks.counts[0] * blocks.counts[1]):
+        raise ConfigError(
+            f"the observer has {scales} scales, and the weight has {blocks.counts[0]} by "
+            f"{blocks.counts[1]} blocks"
+        )
+    return [1, 1] if scales == 1 else blocks.counts
+
+
+def _fitted(
+    observer: ObserverLike, bits: int, symmetric: bool, group: PerBlock, calibrated: bool
+) -> Observer:
+    """A fresh observer, with the format's settings wherever the user gave none."""
+    made = observer() if callable(observer) and not isinstance(observer, Observer) else observer
+    if not isinstance(made, Observer):
+        raise ConfigError(
+            f"observer={observer!r}: should be one of dsquant.observers, its class, or what its "
+            "with_args gives"
+        )
+    if calibrated and not made.uses_importance:
+        raise ConfigError(
+            f"{type(made).__name__} would ignore the calibration data; use MSEObserver"
+        )
+    first = -(2 ** (bits - 1)) if symmetric else 0
+    codes = (first, first + 2**bits - 1)
+    mapping = "symmetric" if symmetric else "asymmetric"
+    defaults: dict[str, object] = {"granularity": group, "mapping_type": mapping}
+    given = made.settings.model_fields_set
+    if not given & {"target_dtype", "quant_min", "quant_max"}:
+        defaults |= {"target_dtype": torch.int16, "quant_min": codes[0], "quant_max": codes[1]}
+    if not symmetric and not made.settings.symmetric:  # the format stores each group's minimum
+        defaults |= {"zero_point_domain": "float", "preserve_zero": False}
+    fitted = made.fresh(**defaults)
+    grid = fitted.settings
+    if grid.symmetric != symmetric:
+        raise ConfigError(
+            f"the observer's mapping_type is {grid.mapping_type.name}, and the weights have "
+            f"symmetric={symmetric}"
+        )
+    if grid.codes[1] - grid.codes[0] != codes[1] - codes[0]:
+        raise ConfigError(
+            f"the observer has the codes {grid.codes[0]} to {grid.codes[1]}, and the format "
+            f"{codes[0]} to {codes[1]}. Leave out target_dtype, quant_min and quant_max."
+        )
+    return fitted
