@@ -22,7 +22,7 @@ class QuantizedTensor(torch.Tensor):
         cls._handlers = {}
 
     def dequantize(self) -> torch.Tensor:
-        """The values as a new float32 tensor."""
+        """The values as a new tensor of floats."""
         raise NotImplementedError
 
     @property
@@ -56,6 +56,10 @@ class QuantizedTensor(torch.Tensor):
         return cls._through_floats(func, args, kwargs) if result is NotImplemented else result
 
     @classmethod
+    def _check_write(cls, func: OpOverload) -> None:
+        """A subclass raises here if it must not be changed by way of floats."""
+
+    @classmethod
     def _through_floats(cls, func: OpOverload, args: Any, kwargs: Any) -> Any:
         written: list[torch.Tensor] = []
         for position, argument in enumerate(func._schema.arguments):
@@ -70,6 +74,7 @@ class QuantizedTensor(torch.Tensor):
                     f"{func} cannot work on the codes of this {cls.__name__}, and on a decoded "
                     "copy its writes would be lost. Call .dequantize() to get floats."
                 )
+            cls._check_write(func)
             written += ours
 
         decoded: dict[int, torch.Tensor] = {}

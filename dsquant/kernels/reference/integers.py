@@ -1,0 +1,80 @@
+"""The definition of group-wise INT8 and INT4.
+
+With Q = 2^bits - 1, and every operation rounded to the weight's dtype:
+
+    asymmetric                                  symmetric, with Z = 2^(bits - 1)
+    scale = 1 / (high - low) * Q                scale = 1 / max(-low, high) * (Q / 2)
+    code  = round((x - low) * scale)            code  = round(x * scale) + Z
+    x     = code / scale + low                  x     = (code - Z) / scale
+
+Codes are clamped to [0, Q] and ties go to even. A scale stops at the dtype's largest number, so
+a narrow group uses fewer codes. At 4 bits an even element is the high half of its byte.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from dsquant.kernels.integers import IntegerPacking
+from dsquant.kernels.packing import Parts, Ranges
+
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def _chunks(packing: IntegerPacking) -> Iterator[slice]:
+    """Runs of the folded shape's first dimension, each a whole number of bytes."""
+    outer, size, inner = packing.folded
+    step = 2 * max(1, _CHUNK_ELEMENTS // (2 * size * inner))
+    return (slice(start, min(start + step, outer)) for start in range(0, outer, step))
+
+
+def _bytes(packing: IntegerPacking, parts: Parts, chunk: slice) -> torch.Tensor:
+    _, size, inner = packing.folded
+    bits = size * inner * packing.bits
+    return parts["codes"].view(-1)[chunk.start * bits // 8 : chunk.stop * bits // 8]
+
+
+def _per_group(packing: IntegerPacking, tensor: torch.Tensor, chunk: slice) -> torch.Tensor:
+    return tensor.view(-1, 1, packing.folded[2])[chunk]
+
+
+def quantize(
+    packing: IntegerPacking, values: torch.Tensor, ranges: Ranges | None, out: Parts
+) -> None:
+    top, zero = packing.top_code, packing.zero_code
+    for chunk in _chunks(packing):
+        groups = values.view(packing.folded)[chunk]
+        if ranges is None:
+            low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+        else:
+            low, high = (_per_group(packing, end, chunk) for end in ranges)
+        if packing.symmetric:
+            scales = torch.maximum(-low, high).abs().reciprocal() * (top / 2)
+        else:
+            low = low + 0.0  # a negative zero becomes zero
+            scales = (high - low).abs().reciprocal() * top
+            groups = groups - low
+            _per_group(packing, out["mins"], chunk).copy_(low)
+        scales = scales.clamp(max=torch.finfo(packing.dtype).max)
+        _per_group(packing, out["scales"], chunk).copy_(scales)
+        codes = (groups * scales).float().clamp(-zero, top - zero).round() + zero
+        codes = codes.to(torch.uint8).view(-1)
+        if packing.bits == 4:
+            codes = codes[0::2] << 4 | codes[1::2]
+        _bytes(packing, out, chunk).copy_(codes)
+
+
+def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None:
+    for chunk in _chunks(packing):
+        codes, target = _bytes(packing, parts, chunk), out.view(packing.folded)[chunk]
+        if packing.bits == 4:
+            codes = torch.stack((codes >> 4, codes & 15), 1)
+        target.copy_(codes.view(target.shape)).sub_(packing.zero_code)
+        target.div_(_per_group(packing, parts["scales"], chunk))
+        if not packing.symmetric:
+            target.add_(_per_group(packing, parts["mins"], chunk))
+
+
+def can_multiply(packing: IntegerPacking, dtype: torch.dtype) -> bool:
+    """This backend multiplies by decoded tiles, as `Packing.product` does."""
+    return False

@@ -1,0 +1,89 @@
+"""Collectives that move a `QuantizedWeight`'s bytes. Each waits for the collective inside it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from dsquant.tensors.collectives import _finish, c10d, functional
+from dsquant.tensors.weight import QuantizedWeight
+from dsquant.tensors.weight_ops import alias
+
+implements = QuantizedWeight.implements
+
+
+def _like(weight: QuantizedWeight, data: torch.Tensor) -> QuantizedWeight:
+    return QuantizedWeight(weight.packing, weight.packing.unflatten(data), weight.dtype)
+
+
+def _joined(weight: QuantizedWeight, gathered: torch.Tensor, ranks: int) -> torch.Tensor:
+    return torch.cat([_like(weight, data) for data in gathered.view(ranks, -1)])
+
+
+@implements(functional.all_gather_into_tensor.default)
+def all_gather(op: OpOverload, weight: QuantizedWeight, ranks: int, group: Any) -> torch.Tensor:
+    """`full_tensor()`, and the functional collectives."""
+    gathered = functional.wait_tensor(op(weight.to_flat(torch.uint8), ranks, group))
+    return _joined(weight, gathered, ranks)
+
+
+implements(functional.wait_tensor.default)(alias)
+if hasattr(functional, "_wrap_tensor_autograd"):  # not in older PyTorch
+    implements(functional._wrap_tensor_autograd.default)(alias)
+
+
+@implements(c10d._allgather_base_.default)
+def all_gather_into(op: OpOverload, out: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Any:
+    """`torch.distributed.all_gather_into_tensor`."""
+    if not isinstance(weight, QuantizedWeight):
+        return NotImplemented
+    ranks = torch.distributed.ProcessGroup.unbox(rest[0]).size()
+    data = weight.to_flat(torch.uint8)
+    gathered = data.new_empty(ranks * len(data))
+    work = _finish(op(gathered, data, *rest)[1])
+    return out.copy_(_joined(weight, gathered, ranks).view(out.shape)), work
+
+
+@implements(c10d.allgather_.default)
+def all_gather_list(
+    op: OpOverload, outs: Sequence[Sequence[torch.Tensor]], ins: Sequence[torch.Tensor], *rest: Any
+) -> Any:
+    """`torch.distributed.all_gather`."""
+    (targets,), (weight,) = outs, ins
+    if not isinstance(weight, QuantizedWeight):
+        return NotImplemented
+    data = weight.to_flat(torch.uint8)
+    received = [torch.empty_like(data) for _ in targets]
+    work = _finish(op([received], [data], *rest)[1])
+    for target, shard in zip(targets, received, strict=True):
+        target.copy_(_like(weight, shard))
+    return outs, work
+
+
+@implements(c10d.broadcast_.default)
+def broadcast(op: OpOverload, weights: Sequence[QuantizedWeight], *rest: Any) -> Any:
+    """`torch.distributed.broadcast`."""
+    (weight,) = weights
+    data = weight.to_flat(torch.uint8)
+    work = _finish(op([data], *rest)[1])
+    weight.copy_(_like(weight, data))
+    return weights, work
+
+
+@implements(c10d.scatter_.default)
+def scatter(
+    op: OpOverload, outs: Sequence[torch.Tensor], ins: Sequence[Sequence[Any]], *rest: Any
+) -> Any:
+    """`distribute_tensor`."""
+    (weight,) = outs
+    if not isinstance(weight, QuantizedWeight):
+        return NotImplemented
+    data = weight.to_flat(torch.uint8)
+    sent = [
+        [torch.empty_like(weight).copy_(shard).to_flat(torch.uint8) for shard in shards]  # type: ignore[attr-defined]
+        for shards in ins
+    ]
+    work = _finish(op([data], sent, *rest)[1])
+    weight.copy_(_like(weight, data))
+    return outs, work

@@ -1,0 +1,113 @@
+"""What Linear, Conv1D and Embedding call, on a packed weight. No decoded weight is kept."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.tensors.weight import QuantizedWeight
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: torch.Tensor,
+        bias: torch.Tensor | None,
+        weight: QuantizedWeight,
+        input_dim: int,
+    ) -> torch.Tensor:
+        # ZeRO-3 gives a carrier new memory before the backward pass, so its views must not be kept.
+        ctx.source = weight if weight.carrier is None else weight.carrier
+        ctx.packing, ctx.input_dim = weight.packing, input_dim
+        return weight.packing.product(inputs, weight.parts, input_dim, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        for_inputs = None
+        if ctx.needs_input_grad[0]:
+            source, packing = ctx.source, ctx.packing
+            packed = isinstance(source, QuantizedWeight)
+            parts = source.parts if packed else packing.unflatten(source)
+            for_inputs = packing.input_gradient(grad, parts, ctx.input_dim)
+        return for_inputs, grad.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+def product(
+    inputs: torch.Tensor, weight: QuantizedWeight, bias: torch.Tensor | None, input_dim: int
+) -> torch.Tensor:
+    """`inputs` times a whole matrix, summed over its `input_dim`."""
+    width, outputs = weight.shape[input_dim], weight.shape[1 - input_dim]
+    if inputs.shape[-1:] != (width,) or inputs.device != weight.device:
+        raise ConfigError(
+            f"cannot multiply inputs of shape {tuple(inputs.shape)} on {inputs.device} "
+            f"by {weight!r}"
+        )
+    kind = inputs.device.type
+    if not inputs.is_meta and torch.is_autocast_enabled(kind) and inputs.dtype != torch.float64:
+        inputs = inputs.to(torch.get_autocast_dtype(kind))
+    bias = None if bias is None else bias.to(inputs.dtype)
+    tokens = inputs.reshape(inputs.shape[:-1].numel(), width)
+    if torch.is_grad_enabled() and (inputs.requires_grad or getattr(bias, "requires_grad", False)):
+        out: torch.Tensor = _Product.apply(tokens, bias, weight, input_dim)  # type: ignore[no-untyped-call]
+    else:
+        out = weight.packing.product(tokens, weight.parts, input_dim, bias)
+    return out.view(*inputs.shape[:-1], outputs)
+
+
+def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
+    """Any other case works too, through a decoded copy."""
+    if not isinstance(weight, QuantizedWeight):
+        return False
+    owner = weight if weight.carrier is None else weight.carrier
+    if owner.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"{weight!r} requires a gradient, but quantized weights are frozen. Exclude its layer "
+            "from quantization, or call dsquant.dequantize_weights(model)."
+        )
+    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in others if x is not None)
+    return plain and weight.dim() == 2 and weight.is_whole
+
+
+def _can_multiply(inputs: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> bool:
+    if not _is_packed_case(weight, inputs, bias):
+        return False
+    return inputs.is_floating_point() and (bias is None or bias.dim() == 1)
+
+
+def linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
+    return product(input, weight, bias, 1) if _can_multiply(input, weight, bias) else NotImplemented
+
+
+def addmm(*args: Any, **kwargs: Any) -> Any:
+    """GPT-2's Conv1D."""
+    if len(args) != 3 or kwargs:
+        return NotImplemented
+    bias, inputs, weight = args
+    if not _can_multiply(inputs, weight, bias):
+        return NotImplemented
+    return product(inputs, weight, bias, 0)
+
+
+def embedding(
+    input: torch.Tensor,
+    weight: Any,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    """Decodes only the rows that are asked for. `max_norm` bounds those, and not the weight."""
+    if not _is_packed_case(weight, input):
+        return NotImplemented
+    rows = weight.packing.take_rows(weight.parts, input.reshape(-1)).to(weight.dtype)
+    if max_norm is not None:
+        rows = rows.renorm(norm_type, 0, max_norm)
+    return rows.view(*input.shape, weight.shape[1])
+
+
+QuantizedWeight._functions.update(
+    {functional.linear: linear, torch.addmm: addmm, functional.embedding: embedding}
+)

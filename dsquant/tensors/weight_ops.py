@@ -1,0 +1,207 @@
+"""The operators that work on a `QuantizedWeight`'s parts. All others read through floats."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from dsquant.errors import UnsupportedError
+from dsquant.kernels.packing import Packing, Parts
+from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight, Window
+
+aten = torch.ops.aten
+implements = QuantizedWeight.implements
+
+
+@implements(aten.dequantize.self)
+def dequantize(op: OpOverload, weight: QuantizedWeight) -> torch.Tensor:
+    return weight.dequantize()
+
+
+@implements(aten.copy_.default)
+def copy(
+    op: OpOverload, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
+    """Loading in place, and FSDP2's sharding."""
+    if not isinstance(target, QuantizedWeight):
+        return target.copy_(source.dequantize(), non_blocking)
+    target._write(source, non_blocking)
+    return target
+
+
+@implements(aten.clone.default)
+def clone(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
+    if not weight.is_whole:
+        return NotImplemented
+    copied = weight._map(lambda part: part.clone(memory_format=torch.contiguous_format))
+    copied.padded_rows = None
+    return copied
+
+
+@implements(aten._to_copy.default)
+def to_copy(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
+    """Moving, casting and autocast. A float dtype changes the label alone."""
+    dtype = options.pop("dtype", None) or weight.dtype
+    reordered = options.get("memory_format") == torch.contiguous_format and not weight.is_whole
+    if reordered or not dtype.is_floating_point:
+        return NotImplemented
+    options["memory_format"] = torch.contiguous_format
+    return weight._map(lambda part: op(part, **options), dtype)
+
+
+@implements(aten._pin_memory.default)
+def pin_memory(op: OpOverload, weight: QuantizedWeight, *device: Any) -> QuantizedWeight:
+    return weight._map(lambda part: op(part, *device))
+
+
+@implements(aten.is_pinned.default)
+def is_pinned(op: OpOverload, weight: QuantizedWeight, *device: Any) -> bool:
+    return all(op(part, *device) for part in weight.parts.values() if part.numel())
+
+
+@implements(aten.record_stream.default)
+def record_stream(op: OpOverload, weight: QuantizedWeight, stream: Any) -> None:
+    for part in weight.parts.values():
+        op(part, stream)
+
+
+def _zeros(weight: QuantizedWeight, packing: Packing, options: dict[str, Any]) -> QuantizedWeight:
+    parts = packing.zeros(options.get("device") or weight.device, bool(options.get("pin_memory")))
+    return QuantizedWeight(packing, parts, weight.dtype)
+
+
+@implements(aten.zeros_like.default, aten.empty_like.default)
+def zeros_like(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
+    """`to_empty`, and checkpoints' staging buffers. Never empty: random scales are no weight."""
+    if not weight.is_whole or options.get("dtype") not in (None, weight.dtype):
+        return NotImplemented
+    return _zeros(weight, weight.packing, options)
+
+
+@implements(aten.new_zeros.default, aten.new_empty.default)
+def new_zeros(op: OpOverload, weight: QuantizedWeight, size: Sequence[int], **options: Any) -> Any:
+    """FSDP2 makes its padded shards so. Any other shape is a buffer of plain floats."""
+    packing, dtype = weight.packing, options.get("dtype") or weight.dtype
+    if not size or tuple(size[1:]) != packing.shape[1:] or dtype != weight.dtype:
+        options.update(dtype=dtype, device=options.get("device") or weight.device)
+        return aten.zeros.default(size, **options)
+    if size[0] % packing.unit(0):
+        raise UnsupportedError(
+            f"a shard of {size[0]} rows would cut the groups of {packing}. Choose a group_size "
+            f"that divides {size[0]}, or group_dim=1."
+        )
+    zeros = _zeros(weight, packing.resized(0, size[0]), options)
+    zeros.padded_rows = size[0]
+    return zeros
+
+
+def _alias(
+    weight: QuantizedWeight, packing: Packing, parts: Parts, window: Window | None
+) -> QuantizedWeight:
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    with torch.inference_mode(weight.is_inference()):
+        return QuantizedWeight(packing, parts, weight.dtype, window)
+
+
+@implements(aten.detach.default, aten.alias.default)
+def alias(op: OpOverload, weight: QuantizedWeight) -> QuantizedWeight:
+    """`.data`, `nn.Parameter` and DTensor's wrapping."""
+    same = _alias(weight, weight.packing, weight.parts, weight.window)
+    same.padded_rows = weight.padded_rows
+    return same
+
+
+def _window(weight: QuantizedWeight, shown: torch.Tensor) -> QuantizedWeight:
+    """The view with the geometry of `shown`, which keeps only the rows that it needs."""
+    packing, offset = weight.packing, int(shown.storage_offset())
+    unit = packing.unit(0)
+    run = max(1, unit * math.prod(packing.shape[1:]))
+    first = runs = 0
+    if shown.numel():
+        reach = sum((n - 1) * step for n, step in zip(shown.shape, shown.stride(), strict=True))
+        first = offset // run
+        runs = (offset + reach) // run + 1 - first
+    window = shown.shape, shown.stride(), offset - first * run if runs else 0
+    view = _alias(weight, *packing.narrow(weight.parts, 0, first * unit, runs * unit), window)
+    view.padded_rows = None if offset else weight.padded_rows
+    return view
+
+
+@implements(
+    *(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default),
+    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.expand.default),
+    *(aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims),
+    *(aten.select.int, aten.unbind.int, aten.as_strided.default),
+)
+def view(op: OpOverload, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2's flat and unpadded views, and modules that use a child's weight themselves."""
+    ghost = torch.empty(weight.packing.shape, device="meta").as_strided(*weight.window)
+    shown = op(ghost, *args, **kwargs)
+    if isinstance(shown, torch.Tensor):
+        return _window(weight, shown)
+    return [_window(weight, piece) for piece in shown]
+
+
+@implements(aten.view.dtype)
+def view_bytes(op: OpOverload, weight: QuantizedWeight, dtype: torch.dtype) -> Any:
+    raise UnsupportedError(
+        f"a quantized weight has no floats to view as {dtype}; to_flat() gives its bytes, and "
+        f"dsquant.save_model writes safetensors. {DEEPSPEED_HINT}"
+    )
+
+
+@implements(aten.slice.Tensor)
+def slice_(
+    op: OpOverload,
+    weight: QuantizedWeight,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Any:
+    """A slice between groups is a weight of its own."""
+    dim = range(weight.dim())[dim]
+    if dim and step == 1 and weight.is_whole:
+        span, unit = range(weight.shape[dim])[start:end], weight.packing.unit(dim)
+        if span and not span.start % unit and not len(span) % unit:
+            narrowed = weight.packing.narrow(weight.parts, dim, span.start, len(span))
+            return _alias(weight, *narrowed, None)
+    return view(op, weight, dim, start, end, step)
+
+
+@implements(aten.split.Tensor, aten.split_with_sizes.default)
+def split(op: OpOverload, weight: QuantizedWeight, sizes: Any, dim: int = 0) -> list[torch.Tensor]:
+    """`chunk`, with which FSDP2 and DTensor shard."""
+    pieces, start = [], 0
+    for ghost in op(torch.empty(weight.shape, device="meta"), sizes, dim):
+        pieces.append(slice_(aten.slice.Tensor, weight, dim, start, start + ghost.size(dim)))
+        start += ghost.size(dim)
+    return pieces
+
+
+@implements(aten.cat.default)
+def cat(op: OpOverload, pieces: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    """All-gathers, and fusing layers."""
+    weights = [piece for piece in pieces if isinstance(piece, QuantizedWeight) and piece.is_whole]
+    if len(weights) != len(pieces) or len({(w.dim(), w.dtype) for w in weights}) > 1:
+        return NotImplemented
+    first, dim = weights[0], range(weights[0].dim())[dim]
+    if any(weight.packing.resized(dim, first.size(dim)) != first.packing for weight in weights):
+        return NotImplemented
+    packing = first.packing.resized(dim, sum(weight.size(dim) for weight in weights))
+    if packing.unit(dim) != first.packing.unit(dim):  # a part that spans the whole dimension
+        return NotImplemented
+    parts = {name: torch.cat([w.parts[name] for w in weights], dim) for name in packing.parts}
+    return QuantizedWeight(packing, parts, first.dtype)
+
+
+@implements(aten.constant_pad_nd.default)
+def pad(op: OpOverload, weight: QuantizedWeight, widths: Sequence[int], value: float = 0) -> Any:
+    """`full_tensor()` pads short shards with rows of zeros."""
+    *others, rows = [*widths, *[0] * (2 * weight.dim() - len(widths))]
+    if value or any(others) or rows < 0 or rows % weight.packing.unit(0) or not weight.is_whole:
+        return NotImplemented
+    packing = weight.packing.resized(0, len(weight) + rows)
+    return QuantizedWeight(packing, weight._padded(packing), weight.dtype)

@@ -1,0 +1,109 @@
+"""Giving a layer a packed weight. It keeps its class and its code: the weight does the work."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsquant.errors import CheckpointError, ConfigError
+from dsquant.kernels.packing import Packing
+from dsquant.tensors import QuantizedWeight
+from dsquant.weights.carrier import adapt_class, layout_of, mark_carrier, to_carrier
+from dsquant.weights.selection import stored_weight
+
+Layers = nn.Module | Iterable[nn.Module]
+
+
+def packing_of(layer: nn.Module) -> Packing | None:
+    """None unless the layer is quantized. Under FSDP2, this describes the local shard."""
+    weight = stored_weight(layer)
+    if layout := layout_of(weight):
+        return layout.packing
+    weight = getattr(weight, "_local_tensor", weight)
+    return weight.packing if isinstance(weight, QuantizedWeight) else None
+
+
+def set_weight(layers: Layers, weight: torch.Tensor) -> nn.Parameter:
+    """Give one parameter to all `layers`: a `QuantizedWeight`, a carrier or plain floats."""
+    if not isinstance(weight, nn.Parameter):
+        weight = nn.Parameter(weight, requires_grad=False)
+    for layer in [layers] if isinstance(layers, nn.Module) else layers:
+        layer._parameters["weight"] = weight
+        adapt_class(layer, carries=layout_of(weight) is not None)
+        hooks = (getattr(hook, "hook", hook) for hook in layer._load_state_dict_pre_hooks.values())
+        if packing_of(layer) and _pack_incoming not in hooks:
+            layer.register_load_state_dict_pre_hook(_pack_incoming)  # type: ignore[no-untyped-call]
+    return weight
+
+
+def hold_flat(layers: Layers, packing: Packing, carrier: nn.Parameter) -> None:
+    """For a parameter that holds the flat bytes already, and may be partitioned."""
+    set_weight(layers, mark_carrier(carrier, packing))
+
+
+def replace_weight(model: nn.Module, old: torch.Tensor, new: torch.Tensor) -> nn.Parameter:
+    """Wherever `model` holds `old`, so that ties stay."""
+    new = set_weight([module for module in model.modules() if stored_weight(module) is old], new)
+    for module in model.modules():
+        for name in [name for name, held in module._parameters.items() if held is old]:
+            if layout_of(new):
+                raise ConfigError(
+                    f"{type(module).__name__}.{name} is tied to a quantized weight. Under "
+                    "DeepSpeed, only parameters named 'weight' can be; exclude its layer."
+                )
+            module._parameters[name] = new
+    return new
+
+
+def flatten_weights(model: nn.Module, dtype: torch.dtype) -> list[nn.Parameter]:
+    """Turn each `QuantizedWeight` into a carrier of `dtype`, one at a time."""
+    carriers = []
+    for module in model.modules():
+        if isinstance(weight := stored_weight(module), QuantizedWeight):
+            carriers.append(replace_weight(model, weight, to_carrier(weight, dtype)))
+    return carriers
+
+
+def _pack_incoming(
+    layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+) -> None:
+    """`load_state_dict` takes packed, flat or full-precision weights. `state` is its own copy."""
+    key, held, packing = f"{prefix}weight", stored_weight(layer), packing_of(layer)
+    given = state.get(key)
+    if held is None or packing is None or not isinstance(given, torch.Tensor):
+        return
+    if hasattr(held, "_local_tensor") or not given.numel():  # FSDP2 copies shards; ZeRO-3 has none
+        return
+    assigning = metadata.get("assign_to_params_buffers", False)
+    weight = _as_packed(given, packing, key, any_packing=assigning)
+    if layout := layout_of(held):
+        state[key] = to_carrier(weight, layout.dtype)
+    else:
+        state[key] = weight if isinstance(given, QuantizedWeight) else weight.to(held.dtype)
+
+
+def _as_packed(
+    given: torch.Tensor, packing: Packing, key: str, any_packing: bool
+) -> QuantizedWeight:
+    try:
+        if isinstance(given, QuantizedWeight) and given.is_whole:
+            weight = given
+        elif given.dim() == 1:
+            weight = QuantizedWeight.from_flat(packing, given)
+        else:
+            return QuantizedWeight(
+                packing,
+                packing.quantize(
+                    given.dequantize() if isinstance(given, QuantizedWeight) else given
+                ),
+            )
+    except (ConfigError, CheckpointError) as error:
+        raise CheckpointError(f"{key}: {error}") from None
+    if weight.packing != packing and not (any_packing and weight.shape == packing.shape):
+        raise CheckpointError(
+            f"{key} is stored as {weight.packing}, and the layer holds {packing}. Quantize the "
+            "model alike, or pass assign=True to take the weight as it is stored."
+        )
+    weight.packing.check(weight.parts, key)
+    return weight

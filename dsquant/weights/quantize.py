@@ -1,0 +1,125 @@
+"""`quantize_weights`, and the way back."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
+from dsquant.kernels.packing import Packing, Ranges, packing_for
+from dsquant.tensors import QuantizedWeight
+from dsquant.weights.layers import packing_of, replace_weight
+from dsquant.weights.selection import (
+    Patterns,
+    input_dim,
+    select_layers,
+    stored_weight,
+    tied_groups,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_weights(
+    model: Model,
+    format: str = "int4",
+    group_size: int | None = None,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    observer: Any = None,
+    calibration: Iterable[Any] | None = None,
+    **options: Any,
+) -> Model:
+    """Quantize and freeze the weights of Linear, Conv1D and Embedding layers, in place.
+
+    `include` and `exclude` are globs over whole components of the layers' names. By default
+    embeddings and the output head are left alone; `include="*"` takes them too. `observer` and
+    `calibration` choose the ranges. `options` are the format's own: for the integers, `group_dim`
+    and `symmetric`. If anything fails, the model is as it was.
+    """
+    layers = select_layers(model, include, exclude)
+    if not layers:
+        raise ConfigError(
+            "found no layer to quantize. Embeddings and the output head, and what is tied to "
+            "them, are taken only when `include` names them."
+        )
+    packings = {}
+    for name, (layer, *_) in tied_groups(layers).items():
+        weight = _plain_weight(name, layer)
+        packings[name] = layer_packing(name, layer, weight, format, group_size, **options)
+
+    packed = {}
+    for name, packing in packings.items():
+        weight = _plain_weight(name, layers[name])
+        packed[name] = quantize_tensor(name, weight, packing)
+    for name, new in packed.items():
+        replace_weight(model, _plain_weight(name, layers[name]), new)
+    return model
+
+
+def dequantize_weights(model: Model) -> Model:
+    """Give every quantized layer its decoded weight, frozen, in place."""
+    layers = {name: layer for name, layer in model.named_modules() if packing_of(layer)}
+    for name, layer in layers.items():
+        _refuse_sharded(name, stored_weight(layer), "Load its state dict into a whole model.")
+    for layer, *_ in tied_groups(layers).values():
+        replace_weight(model, stored_weight(layer), layer.weight.dequantize())  # type: ignore[arg-type, operator]
+    return model
+
+
+def layer_packing(
+    name: str,
+    layer: nn.Module,
+    weight: torch.Tensor,
+    format: str = "int4",
+    group_size: int | None = None,
+    **options: Any,
+) -> Packing:
+    """How to store the layer's `weight`, which may be on the meta device or partitioned."""
+    shape = getattr(weight, "ds_shape", weight.shape)
+    with _naming(name):
+        return packing_for(
+            format,
+            shape,
+            weight.dtype,
+            input_dim=input_dim(layer),
+            group_size=group_size,
+            **options,
+        )
+
+
+def quantize_tensor(
+    name: str, values: torch.Tensor, packing: Packing, ranges: Ranges | None = None
+) -> QuantizedWeight:
+    with _naming(name):
+        return QuantizedWeight(packing, packing.quantize(values, ranges))
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DSQuantError as error:
+        raise type(error)(f"{name or 'the layer'}: {error}") from None
+
+
+def _plain_weight(name: str, layer: nn.Module) -> nn.Parameter:
+    weight = stored_weight(layer)
+    if packing := packing_of(layer):
+        raise ConfigError(f"{name or 'the layer'} is {packing.format} already. Exclude it.")
+    _refuse_sharded(
+        name,
+        weight,
+        'Quantize before sharding or, under ZeRO-3, use the "dsquant": {"weights": ...} block.',
+    )
+    if type(weight) is not nn.Parameter:
+        raise UnsupportedError(f"{name}: cannot quantize a {type(weight).__name__}. Exclude it.")
+    return weight
+
+
+def _refuse_sharded(name: str, weight: torch.Tensor | None, cure: str) -> None:
+    if hasattr(weight, "ds_id") or hasattr(weight, "_local_tensor"):
+        raise UnsupportedError(f"{name or 'the layer'} is sharded. {cure}")
