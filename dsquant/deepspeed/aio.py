@@ -79,6 +79,18 @@ def require_size(path: str | Path, size: int) -> None:
         raise SwapError(f"the swap file {path} has {found} bytes, and {size} are needed")
 
 
+def map_file(path: str | Path, size: int) -> torch.UntypedStorage:
+    """The start of a file as memory that is read on demand. Writes to it are not stored."""
+    require_size(path, size)
+    return torch.UntypedStorage.from_file(str(path), False, size)  # type: ignore[no-any-return]
+
+
+def tensor_at(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> torch.Tensor:
+    """With a storage of its own, since torch.save writes a tensor's whole storage."""
+    tensor = torch.empty(0, dtype=like.dtype, device="cpu")
+    return tensor.set_(storage[start : start + like.nbytes], 0, like.shape)
+
+
 class _Transfer(NamedTuple):
     verb: str
     path: str

@@ -1,5 +1,6 @@
 """The steps of DeepSpeed's set-up and loading that dsquant joins. Other jobs pass through."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -9,12 +10,16 @@ from typing import Any
 import torch
 
 from dsquant import integrity, kernels, log
-from dsquant.deepspeed import internals, universal_guard
+from dsquant.deepspeed import internals, swapped_checkpoints, universal_guard
+from dsquant.deepspeed.internals import optimizer_offload
+from dsquant.deepspeed.internals.optimizer_offload import swapper_of
+from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.optim import named
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
+from dsquant.optim.placement import place
 
 Method = Callable[..., Any]
 
@@ -27,6 +32,9 @@ def install() -> None:
     internals.wrap("build_by_name", _build_by_name)
     internals.wrap("set_up", _set_up)
     internals.wrap("load", _load)
+    internals.wrap("save", _save)
+    internals.wrap("copies_swap_folder", _copies_swap_folder)
+    optimizer_offload.install()
 
 
 def _named_in_config(engine: Any) -> bool:
@@ -88,22 +96,39 @@ def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None
 def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
     """Give each master tensor its own noise, and say what the state will take."""
     rank, ranks = internals.partition(engine)
+    swapper, swapped = swapper_of(engine.optimizer), []
     size = elements = float32_size = 0
     backends = set()
-    for position, (group, master) in enumerate(internals.masters(engine)):
+    for position, (group, master, shape) in enumerate(internals.masters(engine)):
         optimizer._adopt(master, (group, position, rank), ranks)
-        placement = optimizer._place(master, optimizer.param_groups[group]["bits"])
-        size += sum(placement.layout.nbytes(codec) for codec in placement.codecs)
-        elements += master.numel()
-        float32_size += 4 * master.numel() * len(placement.codecs)
+        like = torch.empty(shape, dtype=master.dtype, device="meta")
+        placement = place(like, optimizer._moments, optimizer.param_groups[group]["bits"], ranks)
+        state_size = sum(placement.layout.nbytes(codec) for codec in placement.codecs)
+        size += state_size
+        elements += shape.numel()
+        float32_size += 4 * shape.numel() * len(placement.codecs)
         backends.add(kernels.backend_for(master.device).NAME)
+        if swapper and swapper.holds(master):
+            swapped.append(state_size)
+    if swapper:
+        swapper.reserve(max(swapped, default=0))
     if engine.global_rank == 0 and elements:
         bits = "/".join(map(str, sorted({group["bits"] for group in optimizer.param_groups})))
         log.announce(
             f"{bits}-bit {type(optimizer).__name__} state takes {format_bytes(size)} on this rank "
             f"({size / elements:.2f} bytes per parameter) against {format_bytes(float32_size)} "
             f"in fp32; backend: {', '.join(sorted(backends))}"
+            + (_describe_swapping(swapper, sum(swapped)) if swapper else "")
         )
+
+
+def _describe_swapping(swapper: Any, size: int) -> str:
+    if not size:
+        return f"; none is on NVMe, since no sub-group has {format_bytes(swapper.min_aio_bytes)}"
+    return (
+        f"; {format_bytes(size)} of it is in {swapper.swap_folder}, swapped through "
+        f"{format_bytes(swapper.buffer_bytes)} of buffers"
+    )
 
 
 def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> None:
@@ -123,6 +148,24 @@ def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> Non
         optimizer.register_step_post_hook(after_step)
 
 
+def _copies_swap_folder(original: Method, engine: Any) -> bool:
+    """Saving and loading ask this. Our swapper's checkpoints are ordinary ones."""
+    return not swapper_of(engine.optimizer) and original(engine)
+
+
+def _checkpoint_files(engine: Any) -> contextlib.AbstractContextManager[None]:
+    swaps = swapper_of(engine.optimizer)
+    return swapped_checkpoints.files_of(engine) if swaps else contextlib.nullcontext()
+
+
+def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    if swapper := swapper_of(engine.optimizer):
+        with on_every_rank(None):
+            swapper.require_whole()
+    with _checkpoint_files(engine):
+        return original(engine, *args, **kwargs)
+
+
 def _refuse_truncated(load_dir: Path, tag: Any) -> None:
     """DeepSpeed would fail on the file's own rank alone, unnamed, and leave the others waiting."""
     if tag is None and (load_dir / "latest").is_file():
@@ -130,6 +173,11 @@ def _refuse_truncated(load_dir: Path, tag: Any) -> None:
     for file in sorted((load_dir / str(tag)).glob("*_states.pt")):
         if integrity.is_cut_short(file):
             raise CheckpointError(f"{file} is truncated. Nothing was loaded.")
+    if (copies := load_dir / str(tag) / "offloaded_tensors").is_dir():
+        raise CheckpointError(
+            f"{copies} holds the swap files of DeepSpeed's own optimizer, which dsquant does not "
+            "read. Nothing was loaded."
+        )
 
 
 def _load(
@@ -137,8 +185,12 @@ def _load(
 ) -> Any:
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _refuse_truncated(Path(load_dir), tag)
+    if swapper := swapper_of(engine.optimizer):
+        with on_every_rank(None):
+            swapper.require_intact()
     try:
-        return original(engine, load_dir, tag, *args, **kwargs)
+        with _checkpoint_files(engine):
+            return original(engine, load_dir, tag, *args, **kwargs)
     except CheckpointError as error:
         internals.recover_from_failed_load(engine)
         raise CheckpointError(

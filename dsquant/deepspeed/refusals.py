@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import aio, internals
+from dsquant.deepspeed.internals.optimizer_swappers import buffers_needed
 from dsquant.errors import UnsupportedError
 
 _BYPASS = "updates the weights with DeepSpeed's own Adam and would bypass the dsquant optimizer"
@@ -37,7 +38,7 @@ def _reasons(engine: Any) -> Iterator[str]:
         if engine.zero_partial_offload() < 1:
             yield f"offload_optimizer.ratio below 1 {_BYPASS}. Set it to 1."
         if not engine.zero_cpu_offload():
-            yield 'offload_optimizer.device "nvme" swaps the state as float32. Use "cpu".'
+            yield from _nvme_reasons(engine, zero.offload_optimizer)
     if engine.fp16_master_weights_and_gradients():
         yield "fp16_master_weights_and_grads needs DeepSpeedCPUAdam. Remove it."
     if engine.bf16_master_weights_and_gradients() and (
@@ -59,3 +60,22 @@ def _reasons(engine: Any) -> Iterator[str]:
             "checkpoint.load_universal restores only two moments, as float32. Remove it, and "
             "import the universal checkpoint with `dsquant convert --world-size N --bits 8`."
         )
+
+
+def _nvme_reasons(engine: Any, offload: Any) -> Iterator[str]:
+    if not engine.zero_optimization_partition_weights():
+        yield (
+            'offload_optimizer.device "nvme" needs ZeRO stage 3; other stages would keep the '
+            'state in memory. Use stage 3, or "cpu".'
+        )
+    if offload.nvme_path is None:
+        yield 'offload_optimizer.device "nvme" needs offload_optimizer.nvme_path.'
+    if "buffer_count" in offload.model_fields_set and offload.buffer_count < buffers_needed(
+        offload
+    ):
+        yield (
+            f"offload_optimizer.buffer_count is {offload.buffer_count}, and "
+            f"{buffers_needed(offload)} buffers are needed. Remove it, and dsquant will choose."
+        )
+    if not aio.is_available():
+        yield f"On this machine, {aio.NEEDS_LIBAIO}."

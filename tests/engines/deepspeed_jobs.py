@@ -44,7 +44,7 @@ def make_config(stage, dtype="fp32", offload=False, name="AdamW", zero=None, **s
     return config
 
 
-def start(config, client=None, model=None, **arguments):
+def start(config, client=None, model=None, groups=None, **arguments):
     import deepspeed
 
     from dsquant.deepspeed import internals
@@ -52,7 +52,7 @@ def start(config, client=None, model=None, **arguments):
     internals.skip_shared_memory_op()
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # slow, but it computes
     model = model or Network()
-    groups = model.groups() if isinstance(model, Network) else None
+    groups = model.groups() if isinstance(model, Network) else groups
     optimizer = client(groups) if client else arguments.pop("optimizer", None)
     return deepspeed.initialize(
         model=model, model_parameters=groups, optimizer=optimizer, config=config, **arguments

@@ -33,7 +33,13 @@ MODES = {
     "reflow": make_config(3, "bf16", offload=True, zero={"reflow": {}}),
     "super_offload": offloading(super_offload=True),
     "ratio": offloading(ratio=0.5),
-    "nvme": offloading(device="nvme", nvme_path="unused"),
+    "nvme.* needs ZeRO stage 3": make_config(
+        2, zero={"offload_optimizer": {"device": "nvme", "nvme_path": "unused"}}
+    ),
+    "needs offload_optimizer.nvme_path": offloading(device="nvme"),
+    "buffer_count is 3, and 4 buffers are needed": offloading(
+        device="nvme", nvme_path="unused", buffer_count=3, pipeline_read=True
+    ),
     "bf16_master_weights_and_grads": make_config(2, "bf16 master", offload=True),
     "fp16_master_weights_and_grads": {
         **make_config(2, offload=True),

@@ -24,7 +24,7 @@ _FOREIGN = {
     "expp_rank_*": "mixtures of experts",
     "layer_*": "pipeline parallelism",
     "*mp_rank_01_*": "tensor or pipeline parallelism",
-    "offloaded_tensors": "offload to NVMe",
+    "offloaded_tensors": "DeepSpeed's own optimizers on NVMe",
 }
 
 

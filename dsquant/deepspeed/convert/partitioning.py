@@ -91,9 +91,6 @@ class Scheme:
             raise ConfigError(f"zero_optimization.stage should be 1, 2 or 3, not {stage!r}")
         if not isinstance(size, int | float) or not 0 <= size < math.inf:
             raise ConfigError(f"zero_optimization.sub_group_size should be a number, not {size!r}")
-        for block in ("offload_optimizer", "offload_param"):
-            if (zero.get(block) or {}).get("device") == "nvme":
-                raise UnsupportedError(f'checkpoints with {block}.device "nvme" are not converted')
         for key in ("mics_shard_size", "elastic_checkpoint"):
             if zero.get(key) not in (None, False, -1):
                 raise UnsupportedError(f"checkpoints with {key} are not converted")

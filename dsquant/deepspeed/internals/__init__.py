@@ -1,6 +1,5 @@
 """Every use of a DeepSpeed name that is not public. The tests reach each on a real engine."""
 
-import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from deepspeed.utils import bwc
 from deepspeed.utils.tensor_fragment import fragment_address
 from packaging.specifiers import SpecifierSet
 
+from dsquant.deepspeed.internals.patching import route
 from dsquant.errors import UnsupportedError
 
 SUPPORTED_VERSIONS = ">=0.20.3,<0.21"
@@ -27,6 +27,8 @@ METHODS = {
     "build_by_name": "_configure_basic_optimizer",
     "set_up": "_configure_optimizer",
     "load": "load_checkpoint",
+    "save": "save_checkpoint",
+    "copies_swap_folder": "zero_nvme_offload_optimizer",
 }
 
 
@@ -40,13 +42,7 @@ def check_version(version: str = deepspeed.__version__) -> None:
 
 def wrap(role: str, wrapper: Callable[..., Any]) -> None:
     """Route an engine method through wrapper(original, engine, *args, **kwargs)."""
-    original = getattr(DeepSpeedEngine, METHODS[role])
-
-    @functools.wraps(original)
-    def method(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, engine, *args, **kwargs)
-
-    setattr(DeepSpeedEngine, METHODS[role], method)
+    route(DeepSpeedEngine, METHODS[role], wrapper)
 
 
 def parsed_config(engine: Any) -> Any:
@@ -67,15 +63,19 @@ def model_parallel_size(mpu: Any) -> int:
     return int(tensor * bwc.bwc_pipeline_parallel_world_size(mpu))
 
 
-def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor]]:
-    """The tensors that the optimizer will step, each with the number of its group."""
+def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor, torch.Size]]:
+    """The tensors that the optimizer will step, each with its group's number and its shape.
+
+    A tensor that is on NVMe is empty.
+    """
     wrapper = engine.optimizer
     if engine.zero_optimization_partition_weights():
         for sub_group, flat in enumerate(wrapper.fp32_partitioned_groups_flat):
-            yield wrapper.sub_group_to_group_id[sub_group], flat
+            size = int(wrapper.fp16_partitioned_groups_flat_numel[sub_group])
+            yield wrapper.sub_group_to_group_id[sub_group], flat, torch.Size([size])
     else:
         for number, group in enumerate(wrapper.param_groups):
-            yield from ((number, param) for param in group["params"] if _trains(engine, param))
+            yield from ((number, p, p.shape) for p in group["params"] if _trains(engine, p))
 
 
 def _trains(engine: Any, param: torch.Tensor) -> bool:

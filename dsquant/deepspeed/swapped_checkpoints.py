@@ -1,0 +1,78 @@
+"""Saving and loading checkpoints that are larger than memory, on a disk that may fill up."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.checkpoint.utils import torch_load_mmap
+from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
+
+from dsquant.convert import torch_files
+from dsquant.deepspeed.internals.patching import on_every_rank
+from dsquant.errors import SwapError
+
+
+class _Files(TorchCheckpointEngine):  # type: ignore[misc]
+    """Files get their names once every rank has written its own, so a failure replaces nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._staged: dict[Path, Path] = {}
+        self._error: SwapError | None = None
+
+    def save(self, state_dict: Any, path: str) -> None:
+        staged = self._staged[Path(path)] = Path(f"{path}.partial")
+        try:
+            with staged.open("wb") as file:
+                torch_files.save(state_dict, file)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:  # raised in commit, which every rank reaches
+            self._error = SwapError(
+                f"cannot write {path}: {error.strerror}. Earlier checkpoints are unchanged."
+            )
+
+    def commit(self, info: Any) -> bool:
+        with on_every_rank(None):
+            if self._error:
+                raise self._error
+        for path, staged in self._staged.items():
+            staged.replace(path)
+        return True
+
+    def discard(self) -> None:
+        for staged in self._staged.values():
+            with contextlib.suppress(OSError):
+                staged.unlink()
+
+    def load(self, path: str, map_location: Any = None) -> Any:
+        """As DeepSpeed does, but the optimizer's tensors stay on disk until they are copied."""
+        if not str(path).endswith("_optim_states.pt"):
+            return super().load(path, map_location)
+        try:
+            return torch_load_mmap(path, map_location=map_location, weights_only=False)
+        except RuntimeError as error:
+            if "unable to mmap" not in str(error):
+                raise
+        # Linux refuses a private mapping that is larger than the memory.
+        with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+            return torch_load_mmap(path, map_location=map_location, weights_only=False)
+
+
+@contextlib.contextmanager
+def files_of(engine: Any) -> Iterator[None]:
+    """For the length of one save or load. A writer that the config asks for is let be."""
+    theirs = engine.checkpoint_engine
+    if type(theirs) is not TorchCheckpointEngine:
+        yield
+        return
+    ours = engine.checkpoint_engine = _Files()
+    try:
+        yield
+    finally:
+        engine.checkpoint_engine = theirs
+        ours.discard()
