@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from dsquant.errors import ConfigError
+from dsquant.weights.selection import is_conv1d, stored_weight
 
 # Of the median input. One that was silent on the calibration data may speak on other data.
 _FLOOR = 0.01
@@ -24,8 +25,8 @@ def input_importance(
     share a weight share the result. A weight that an embedding looks up has none, and nor has
     one that no rank ran.
     """
-    looked_up = {id(part.weight) for part in model.modules() if isinstance(part, nn.Embedding)}
-    measured = {name: layer for name, layer in layers.items() if id(layer.weight) not in looked_up}
+    looked_up = {_key(part) for part in model.modules() if isinstance(part, nn.Embedding)}
+    measured = {name: layer for name, layer in layers.items() if _key(layer) not in looked_up}
     sums = _Sums(measured)
     problem: Exception | None = None
     try:
@@ -37,19 +38,18 @@ def input_importance(
         raise ConfigError("calibration holds no batches")
     totals, importance = sums.on_all_ranks(), {}
     for name, layer in measured.items():
-        total = totals[id(layer.weight)]
+        total = totals[_key(layer)]
         if not total.isfinite().all():
             raise ConfigError(f"calibration gives {name} an input that is not finite")
         if total[:-1].any():
             squares = (total[:-1] / total[-1]).float()
             squares += _FLOOR * squares[squares > 0].median()
-            importance[name] = squares[:, None] if _is_transposed(layer) else squares[None]
+            importance[name] = squares[:, None] if is_conv1d(layer) else squares[None]
     return importance
 
 
-def _is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's Conv1D stores inputs by outputs."""
-    return not hasattr(layer, "in_features")
+def _key(layer: nn.Module) -> int:
+    return id(stored_weight(layer))
 
 
 class _Sums:
@@ -60,8 +60,8 @@ class _Sums:
         self._mask: torch.Tensor | None = None
         self._totals = {}
         for layer in layers.values():
-            inputs: Any = layer.nx if _is_transposed(layer) else layer.in_features
-            self._totals[id(layer.weight)] = torch.zeros(inputs + 1, dtype=torch.float64)
+            inputs: Any = layer.nx if is_conv1d(layer) else layer.in_features
+            self._totals[_key(layer)] = torch.zeros(inputs + 1, dtype=torch.float64)
 
     @torch.no_grad()
     def run(self, model: nn.Module, calibration: Iterable[Any]) -> None:
@@ -77,7 +77,7 @@ class _Sums:
                 undo.callback(setattr, module, "training", module.training)
             model.eval()
             for layer in self._layers.values():
-                add = functools.partial(self._add, id(layer.weight))
+                add = functools.partial(self._add, _key(layer))
                 undo.enter_context(layer.register_forward_pre_hook(add, with_kwargs=True))
             for batch in calibration:
                 self._forward(model, batch)

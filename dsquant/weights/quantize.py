@@ -10,7 +10,9 @@ from torch import nn
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.kernels.packing import Packing, Ranges, packing_for
 from dsquant.tensors import QuantizedWeight
+from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import packing_of, replace_weight
+from dsquant.weights.ranges import ObserverLike, RangeChooser
 from dsquant.weights.selection import (
     Patterns,
     input_dim,
@@ -29,7 +31,7 @@ def quantize_weights(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
-    observer: Any = None,
+    observer: ObserverLike | None = None,
     calibration: Iterable[Any] | None = None,
     **options: Any,
 ) -> Model:
@@ -40,6 +42,28 @@ def quantize_weights(
     `calibration` choose the ranges. `options` are the format's own: for the integers, `group_dim`
     and `symmetric`. If anything fails, the model is as it was.
     """
+    layers, packings = plan_weights(model, format, group_size, include, exclude, **options)
+    choose = RangeChooser(packings.values(), observer, calibration is not None)
+    if calibration is not None:
+        choose.importance = input_importance(model, layers, calibration)
+    packed = {
+        name: quantize_chosen(name, _plain_weight(name, layers[name]), packing, choose)
+        for name, packing in packings.items()
+    }
+    for name, new in packed.items():
+        replace_weight(model, _plain_weight(name, layers[name]), new)
+    return model
+
+
+def plan_weights(
+    model: nn.Module,
+    format: str,
+    group_size: int | None,
+    include: Patterns,
+    exclude: Patterns,
+    **options: Any,
+) -> tuple[dict[str, nn.Module], dict[str, Packing]]:
+    """The chosen layers, and each distinct weight's packing under its first layer's name."""
     layers = select_layers(model, include, exclude)
     if not layers:
         raise ConfigError(
@@ -50,14 +74,7 @@ def quantize_weights(
     for name, (layer, *_) in tied_groups(layers).items():
         weight = _plain_weight(name, layer)
         packings[name] = layer_packing(name, layer, weight, format, group_size, **options)
-
-    packed = {}
-    for name, packing in packings.items():
-        weight = _plain_weight(name, layers[name])
-        packed[name] = quantize_tensor(name, weight, packing)
-    for name, new in packed.items():
-        replace_weight(model, _plain_weight(name, layers[name]), new)
-    return model
+    return layers, packings
 
 
 def dequantize_weights(model: Model) -> Model:
@@ -96,6 +113,14 @@ def quantize_tensor(
 ) -> QuantizedWeight:
     with _naming(name):
         return QuantizedWeight(packing, packing.quantize(values, ranges))
+
+
+def quantize_chosen(
+    name: str, values: torch.Tensor, packing: Packing, choose: RangeChooser
+) -> QuantizedWeight:
+    with _naming(name):
+        ranges = choose(name, values, packing)
+    return quantize_tensor(name, values, packing, ranges)
 
 
 @contextlib.contextmanager

@@ -1,43 +1,63 @@
 """Each group's range in a weight matrix, as an observer chooses it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from dsquant.errors import ConfigError
+from dsquant.kernels.integers import IntegerPacking
+from dsquant.kernels.packing import Packing
 from dsquant.weights.observers.base import Observer
-from dsquant.weights.observers.granularity import Blocks, PerBlock
+from dsquant.weights.observers.granularity import Blocks, Granularity, PerBlock, PerTensor
 from dsquant.weights.observers.grid import Range
 from dsquant.weights.observers.mse import KEPT_IN_ALL, MSEObserver
 
 ObserverLike = Observer | Callable[[], Observer]  # a class or a `with_args` factory is callable
 
 
-def check_observer(
-    observer: ObserverLike | None, bits: int, symmetric: bool, calibrated: bool = False
-) -> None:
-    """Refuse, before any layer is changed, an observer that cannot serve the format."""
-    if observer is not None:
-        _fitted(observer, bits, symmetric, PerBlock((1, 1)), calibrated)
+class RangeChooser:
+    """Serves `observer` and `calibration`. Making one refuses an observer that does not fit."""
+
+    def __init__(
+        self, packings: Iterable[Packing], observer: ObserverLike | None, calibrated: bool
+    ) -> None:
+        self._observer = MSEObserver if observer is None and calibrated else observer
+        self.importance: dict[str, torch.Tensor] = {}  # by layer, for the caller to fill
+        for packing in {each.format: each for each in packings}.values():
+            if self._observer is None:
+                pass
+            elif isinstance(packing, IntegerPacking):
+                _fitted(self._observer, packing.bits, packing.symmetric, PerTensor(), calibrated)
+            elif self._observer is not MSEObserver:
+                raise ConfigError(
+                    f"{packing.format} has scales of its own kind. It takes no observer but the "
+                    "class MSEObserver, which searches them."
+                )
+
+    def __call__(self, name: str, weight: torch.Tensor, packing: Any) -> Any:
+        """The `ranges` for `packing.quantize`."""
+        if self._observer is None or weight.is_meta or not weight.numel():
+            return None
+        if not isinstance(packing, IntegerPacking):
+            return packing.searched(self.importance.get(name))
+        return choose_ranges(weight, packing, self._observer, self.importance.get(name))
 
 
 @torch.no_grad()
 def choose_ranges(
     weight: torch.Tensor,
-    *,
-    bits: int,
-    group_size: int,
-    group_dim: int,
-    symmetric: bool,
-    observer: ObserverLike | None = None,
+    packing: IntegerPacking,
+    observer: ObserverLike,
     importance: torch.Tensor | None = None,
 ) -> Range:
-    """The ends of each group, in float32, shaped as `weight` with `group_dim` counting groups.
+    """The ends of each group, in float32, in the shape of the scales.
 
     An observer that was given a granularity keeps it, if each of its blocks is whole groups.
     """
+    group_size, group_dim, symmetric = packing.group_size, packing.group_dim, packing.symmetric
     group = PerBlock((group_size, 1) if group_dim == 0 else (1, group_size))
-    observer = _fitted(observer or MSEObserver, bits, symmetric, group, importance is not None)
+    observer = _fitted(observer, packing.bits, symmetric, group, importance is not None)
     granularity = observer.settings.granularity
     groups, blocks = Blocks(group, weight.shape), Blocks(granularity, weight.shape)
     if blocks.lengths[group_dim] % group_size:
@@ -77,7 +97,7 @@ def _counts_given(scales: int, blocks: Blocks) -> list[int]:
 
 
 def _fitted(
-    observer: ObserverLike, bits: int, symmetric: bool, group: PerBlock, calibrated: bool
+    observer: ObserverLike, bits: int, symmetric: bool, group: Granularity, calibrated: bool
 ) -> Observer:
     """A fresh observer, with the format's settings wherever the user gave none."""
     made = observer() if callable(observer) and not isinstance(observer, Observer) else observer
