@@ -1,10 +1,18 @@
 """8-bit and 4-bit optimizer state and weights for DeepSpeed and FSDP."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dsquant import observers
 from dsquant.errors import DSQuantError
 from dsquant.optim import Adam, AdamW, AdEMAMix
 from dsquant.optim.memory import memory_report
 from dsquant.tensors import QuantizedState, QuantizedWeight
 from dsquant.weights import dequantize_weights, quantize_weights
+
+if TYPE_CHECKING:
+    from dsquant.hf.loading import load_model
+    from dsquant.hf.saving import save_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -15,6 +23,17 @@ __all__ = [
     "QuantizedState",
     "QuantizedWeight",
     "dequantize_weights",
+    "load_model",
     "memory_report",
+    "observers",
     "quantize_weights",
+    "save_model",
 ]
+
+_NEEDS_TRANSFORMERS = {"load_model": "dsquant.hf.loading", "save_model": "dsquant.hf.saving"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDS_TRANSFORMERS:
+        raise AttributeError(f"module 'dsquant' has no attribute {name!r}")
+    return getattr(importlib.import_module(_NEEDS_TRANSFORMERS[name]), name)

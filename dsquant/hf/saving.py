@@ -1,0 +1,173 @@
+"""`save_model`. Tensor files get new names, and renaming the index makes them the model."""
+
+import contextlib
+import copy
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+
+from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.hf import files, skeleton
+from dsquant.integrity import sync
+from dsquant.tensors import QuantizedWeight
+from dsquant.weights.carrier import layout_of
+
+Tensors = dict[str, torch.Tensor]
+
+_SHARD_BYTES = 2**31  # at most this much is copied from a GPU at a time
+_SHARD = re.compile(r"weights-(\d+)-\d+\.safetensors")
+_MODELS = (files.PACKED_INDEX, files.INDEX, files.SINGLE_FILE, "pytorch_model.bin")
+
+
+def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Write a transformers model, quantized or not, for `load_model`.
+
+    An earlier save of the same model is replaced at one stroke, so a save that fails or is killed
+    leaves it whole. Other files in the folder, such as a tokenizer's, stay.
+    """
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise UnsupportedError(
+            f"save_model takes a transformers model, not a {type(model).__name__}. Save adapters "
+            "with save_pretrained, and any other module with torch.save(model.state_dict(), ...)."
+        )
+    folder, config = Path(folder), copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    tensors, packed = _plain_tensors(model)
+    _require_loadable(model, config)
+    texts = {files.CONFIG: config.to_json_string()}
+    if model.can_generate():
+        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
+    index = folder / (files.PACKED_INDEX if packed else files.INDEX)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder):
+            _require_replaceable(index, texts[files.CONFIG])
+            _write(index, tensors, packed, texts)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"cannot write {folder}: {error}") from error
+
+
+def models_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _MODELS if (folder / name).exists()]
+
+
+def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
+    """Each distinct tensor under its first name, and the packings of those that are in parts."""
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta or hasattr(parameter, "ds_id") or hasattr(parameter, "_local_tensor"):
+            raise UnsupportedError(
+                f"{name} is sharded or offloaded, and save_model needs the whole model. Save it "
+                "before an engine takes it, or use the engine's checkpoint."
+            )
+    state, tensors, packed = model.state_dict(keep_vars=True), {}, {}
+    for name, *_ in skeleton.slots(model):
+        tensor = state[name]
+        if layout := layout_of(tensor):
+            tensor = QuantizedWeight.from_flat(layout.packing, tensor)
+        if isinstance(tensor, QuantizedWeight):
+            packed[name] = tensor.packing.to_dict()
+            tensors |= {f"{name}.{part}": value for part, value in tensor.parts.items()}
+        else:
+            tensors[name] = tensor.detach()
+    return tensors, packed
+
+
+def _require_loadable(model: Any, config: Any) -> None:
+    """Say so now, and not when the only copy turns out to be of no use."""
+    ours = model.state_dict().keys()
+    rebuilt = skeleton.build(config, model.dtype, type(model)).state_dict().keys()
+    if strange := sorted(ours ^ rebuilt):
+        raise UnsupportedError(
+            f"the model differs from what its config builds, in {strange[0]}, so it could not be "
+            "loaded again. Adapters must be unloaded or merged first."
+        )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Ranks that all save take turns, where the file system has locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _require_replaceable(index: Path, config: str) -> None:
+    """Config and index are two files, so only one of them can change at a stroke."""
+
+    def settings(text: str) -> Any:
+        return json.loads(text) | {"transformers_version": None}
+
+    if found := models_in(index.parent):
+        with contextlib.suppress(CheckpointError, FileNotFoundError, ValueError, TypeError):
+            ours = found == [index] and files.read_index(index).dsquant
+            if ours and settings(index.with_name(files.CONFIG).read_text()) == settings(config):
+                return
+        raise ConfigError(f"{index.parent} holds another model. Name a new folder.")
+
+
+def _write(index: Path, tensors: Tensors, packed: dict[str, Any], texts: dict[str, str]) -> None:
+    folder, homes, crc32 = index.parent, {}, {}
+    old = {file: match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))}
+    save = 1 + max((int(match[1]) for match in old.values()), default=0)
+    with contextlib.ExitStack() as undo:
+        for number, names in enumerate(_shards(tensors), 1):
+            path = folder / f"weights-{save}-{number:05}.safetensors"
+            undo.callback(path.unlink, missing_ok=True)
+            shard = {name: _own_memory(tensors[name]) for name in names}
+            path.touch()
+            mode = path.stat().st_mode
+            safetensors.torch.save_file(shard, path, {"format": "pt"})
+            path.chmod(mode)  # safetensors leaves a file that only its owner can read
+            sync(path)
+            homes |= dict.fromkeys(names, path.name)
+            crc32 |= {name: files.checksum(tensor) for name, tensor in shard.items()}
+            del shard
+        listing = files.Index(
+            metadata={"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+            weight_map=homes,
+            dsquant=files.Saved(version=files.VERSION, crc32=crc32, packed=packed),
+        )
+        drafts = {}
+        for name, text in {**texts, index.name: listing.model_dump_json(indent=1)}.items():
+            draft = drafts[name] = folder / f".{name}.draft"
+            undo.callback(draft.unlink, missing_ok=True)
+            draft.write_text(text, encoding="utf-8")
+            sync(draft)
+        for name in texts:
+            drafts[name].replace(folder / name)
+        sync(folder)
+        undo.pop_all()  # from here on, an interrupt must not take away what the index may name
+    drafts[index.name].replace(index)
+    sync(folder)
+    for file in old:
+        file.unlink()
+
+
+def _shards(tensors: Tensors) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if not shards or tensor.nbytes > room:
+            shards.append([])
+            room = _SHARD_BYTES
+        shards[-1].append(name)
+        room -= tensor.nbytes
+    return shards
+
+
+def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses tensors that are strided or that overlap."""
+    tensor = tensor.cpu().contiguous()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()

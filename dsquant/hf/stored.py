@@ -1,0 +1,123 @@
+"""A checkpoint's tensors under the model's names, which transformers may have changed since."""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import conversion_mapping, core_model_loading
+
+from dsquant.errors import CheckpointError, DSQuantError
+from dsquant.hf.files import Files
+from dsquant.kernels.packing import Packing
+from dsquant.tensors import QuantizedWeight
+
+Read = Callable[[str], torch.Tensor]
+Recipe = Callable[[Read], dict[str, torch.Tensor]]  # some of the model's tensors from stored ones
+
+# Old checkpoints hold these, and models now compute them.
+_COMPUTED = (
+    r"rotary_emb\.inv_freq$",
+    r"(^|\.)position_ids$",
+    r"\.(attn|attention)\.(masked_)?bias$",
+)
+
+
+class Stored(Mapping[str, torch.Tensor]):
+    """Reads a tensor when it is asked for. `outlines` has each one's shape and dtype."""
+
+    def __init__(self, files: Files, model: Any) -> None:
+        self.folder, self.outlines = files.folder, dict[str, torch.Tensor]()
+        self.packings: dict[str, Packing] = {}
+        self._read, self._recipes = files.read, dict[str, Recipe]()
+        self._spare: dict[str, torch.Tensor] = {}
+        for recipe in self._as_saved(files) if files.saved else self._converted(files, model):
+            for name, outline in recipe(files.outlines.__getitem__).items():
+                if name in self._recipes:
+                    raise CheckpointError(f"{self.folder} holds {name} twice, under two names")
+                self._recipes[name], self.outlines[name] = recipe, outline
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._spare:  # a stored tensor may be split into several
+            self._spare = self._recipes[name](self._read)
+        return self._spare.pop(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._recipes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._recipes)
+
+    def __len__(self) -> int:
+        return len(self._recipes)
+
+    def _as_saved(self, files: Files) -> Iterator[Recipe]:
+        plain = dict.fromkeys(files.outlines)
+        for name, described in (files.saved.packed if files.saved else {}).items():
+            packing = self.packings[name] = Packing.from_dict(described, f"{name} in {self.folder}")
+            for key in (f"{name}.{part}" for part in packing.parts):
+                if plain.pop(key, True):
+                    raise CheckpointError(f"{self.folder} lacks {key}")
+            yield functools.partial(self._packed, name)
+        yield from (functools.partial(_renamed, key, key) for key in plain)
+
+    def _packed(self, name: str, read: Read) -> dict[str, torch.Tensor]:
+        packing = self.packings[name]
+        parts = {part: read(f"{name}.{part}") for part in packing.parts}
+        packing.check(parts, f"{name} in {self.folder}")
+        return {name: QuantizedWeight(packing, parts)}
+
+    def _converted(self, files: Files, model: Any) -> Iterator[Recipe]:
+        loading: Any = core_model_loading
+        transforms = conversion_mapping.get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        wanted, prefix = model.state_dict(), model.base_model_prefix
+        sources: dict[str, list[tuple[str, str]]] = {}
+        for key in sorted(files.outlines, key=loading.dot_natural_key):  # experts 2, then 10
+            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            if pattern is None or name not in wanted:
+                yield functools.partial(_renamed, key, name if name in wanted else key)
+            else:
+                sources.setdefault(name, []).append((key, pattern))
+        for name, keys in sources.items():
+            yield functools.partial(self._convert, model, by_pattern[keys[0][1]], name, keys)
+
+    def _convert(
+        self, model: Any, converter: Any, name: str, keys: list[tuple[str, str]], read: Read
+    ) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(converter)
+        for key, pattern in keys:
+            converter.add_tensor(name, key, pattern, functools.partial(read, key))
+        try:
+            made = converter.convert(name, model=model, config=model.config)
+        except DSQuantError:
+            raise
+        except (RuntimeError, ValueError, LookupError) as error:
+            raise CheckpointError(
+                f"cannot make {name} from {keys[0][0]} and the like in {self.folder}: {error}"
+            ) from error
+        tensors = {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+        # A piece would keep the whole alive, and share its memory with the other pieces.
+        return {key: tensor.clone() if len(made) > 1 else tensor for key, tensor in tensors.items()}
+
+
+def _renamed(key: str, name: str, read: Read) -> dict[str, torch.Tensor]:
+    return {name: read(key)}
+
+
+def may_be_unused(model: Any, name: str) -> bool:
+    patterns = (*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ()))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    if name in buffers or f"{model.base_model_prefix}.{name}" in buffers:
+        return True
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())

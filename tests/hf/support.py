@@ -1,0 +1,51 @@
+"""Tiny models of the families that store their tensors in different ways."""
+
+import safetensors.torch
+import torch
+import transformers
+
+TOKENS = torch.arange(24).view(2, 12) * 7 % 50
+_DECODER = {
+    "vocab_size": 50,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+_FAMILIES = {
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "tied": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
+    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 50, "n_embd": 64, "n_layer": 1, "n_head": 2}),
+    # Stored expert by expert, and stacked in the model. 10 sorts before 2 as text.
+    "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 11}),
+    "bert": ("BertForMaskedLM", _DECODER),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"vocab_size": 50, "d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 32, "d_kv": 2},
+    ),
+}
+FAMILIES = list(_FAMILIES)
+
+
+def tiny(family, **changes):
+    name, settings = _FAMILIES[family]
+    model_class = getattr(transformers, name)
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**settings | changes)).eval()
+    for parameter in model.parameters():  # biases and norms too, so that a lost one shows
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return model
+
+
+@torch.no_grad()
+def logits(model):
+    more = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    return model(TOKENS, **more).logits
+
+
+def rewrite(folder, change):
+    """Replace the single file's tensors by `change(tensors)`."""
+    path = folder / "model.safetensors"
+    tensors = {name: value.clone() for name, value in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file(change(tensors), path, {"format": "pt"})
