@@ -9,6 +9,7 @@ import torch
 
 from dsquant.errors import ConfigError
 from dsquant.kernels.backends import family_for
+from dsquant.kernels.dispatch import WEIGHT_DTYPES
 from dsquant.kernels.packing import FEW_TOKENS, Packing, Part, Parts, Ranges, device_of, for_kernel
 
 BITS = {"int4": 4, "int8": 8}
@@ -134,13 +135,12 @@ class IntegerPacking(Packing):
     def product(
         self, inputs: torch.Tensor, parts: Parts, input_dim: int, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        direct = 0 < len(inputs) <= FEW_TOKENS and input_dim == self.group_dim
-        if direct and not inputs.is_meta and 0 not in self.shape:
+        few = 0 < len(inputs) <= FEW_TOKENS and inputs.dtype in WEIGHT_DTYPES
+        if few and input_dim == self.group_dim and not inputs.is_meta and 0 not in self.shape:
             kernels = _kernels(inputs.device)
-            if kernels.can_multiply(self, inputs.dtype):
-                out = inputs.new_empty(len(inputs), self.shape[1 - input_dim])
-                kernels.multiply(self, inputs.contiguous(), for_kernel(parts), out)
-                return out if bias is None else out.add_(bias)
+            if kernels.can_multiply(self):
+                out: torch.Tensor = kernels.multiply(self, inputs, for_kernel(parts), bias)
+                return out
         return super().product(inputs, parts, input_dim, bias)
 
 

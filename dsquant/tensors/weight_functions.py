@@ -70,14 +70,22 @@ def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
     return plain and weight.dim() == 2 and weight.is_whole
 
 
-def _can_multiply(inputs: torch.Tensor, weight: Any, bias: torch.Tensor | None) -> bool:
+def _can_multiply(
+    inputs: torch.Tensor, weight: Any, bias: torch.Tensor | None, input_dim: int
+) -> bool:
     if not _is_packed_case(weight, inputs, bias):
         return False
-    return inputs.is_floating_point() and (bias is None or bias.dim() == 1)
+    fits = bias is None or (bias.shape, bias.device) == (
+        (weight.shape[1 - input_dim],),
+        weight.device,
+    )
+    return fits and inputs.is_floating_point()
 
 
 def linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
-    return product(input, weight, bias, 1) if _can_multiply(input, weight, bias) else NotImplemented
+    if not _can_multiply(input, weight, bias, 1):
+        return NotImplemented
+    return product(input, weight, bias, 1)
 
 
 def addmm(*args: Any, **kwargs: Any) -> Any:
@@ -85,7 +93,7 @@ def addmm(*args: Any, **kwargs: Any) -> Any:
     if len(args) != 3 or kwargs:
         return NotImplemented
     bias, inputs, weight = args
-    if not _can_multiply(inputs, weight, bias):
+    if not _can_multiply(inputs, weight, bias, 0):
         return NotImplemented
     return product(inputs, weight, bias, 0)
 

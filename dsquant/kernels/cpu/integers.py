@@ -1,5 +1,87 @@
-"""Group-wise INT8 and INT4."""
+"""Group-wise INT8 and INT4 in C++: one library for each codec, and one for each product."""
 
-from dsquant.kernels.reference.integers import can_multiply, dequantize, quantize
+import ctypes
+import functools
+import math
+from ctypes import c_int, c_int64, c_void_p
 
-__all__ = ["can_multiply", "dequantize", "quantize"]
+import torch
+
+from dsquant.kernels.cpu import build
+from dsquant.kernels.integers import IntegerPacking
+from dsquant.kernels.packing import Parts, Ranges
+from dsquant.kernels.reference import integers as reference
+
+_MOST_LANES = 16
+_SIZES = [c_int64, c_int64, c_int64, c_int]  # three dimensions and the threads
+
+
+def _prelude(bits: int, dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return f'#include "weights.h"\nusing Weight = {name};\nconstexpr int kBits = {bits};\n'
+
+
+@functools.cache
+def codec_library(bits: int, dtype: torch.dtype) -> ctypes.CDLL:
+    library = build.load(f'{_prelude(bits, dtype)}#include "integers.cpp"\n')
+    library.quantize.argtypes = [c_void_p] * 6 + _SIZES
+    library.dequantize.argtypes = [c_void_p] * 4 + _SIZES
+    library.quantize.restype = library.dequantize.restype = None
+    return library
+
+
+@functools.cache
+def product_library(bits: int, dtype: torch.dtype, group_words: int) -> ctypes.CDLL:
+    library = build.load(
+        f"{_prelude(bits, dtype)}constexpr int kGroupWords = {group_words};\n"
+        '#include "integer_product.cpp"\n'
+    )
+    for function in (library.multiply_rows, library.multiply_columns):
+        function.argtypes = [c_void_p, c_void_p, c_int64] + [c_void_p] * 3 + _SIZES
+        function.restype = None
+    return library
+
+
+def _addresses(parts: Parts) -> list[int | None]:
+    return [parts[key].data_ptr() if key in parts else None for key in ("codes", "scales", "mins")]
+
+
+def _splits_bytes(packing: IntegerPacking) -> bool:
+    _, size, inner = packing.folded
+    return packing.bits == 4 and inner == 1 and size % 2 == 1
+
+
+def quantize(
+    packing: IntegerPacking, values: torch.Tensor, ranges: Ranges | None, out: Parts
+) -> None:
+    if _splits_bytes(packing):
+        return reference.quantize(packing, values, ranges, out)
+    ends = [end.data_ptr() for end in ranges] if ranges else [None, None]
+    codec_library(packing.bits, packing.dtype).quantize(
+        values.data_ptr(), *ends, *_addresses(out), *packing.folded, torch.get_num_threads()
+    )
+
+
+def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None:
+    if _splits_bytes(packing):
+        return reference.dequantize(packing, parts, out)
+    codec_library(packing.bits, packing.dtype).dequantize(
+        out.data_ptr(), *_addresses(parts), *packing.folded, torch.get_num_threads()
+    )
+
+
+def can_multiply(packing: IntegerPacking) -> bool:
+    return packing.group_dim == 0 or packing.group_size * packing.bits % 32 == 0
+
+
+def multiply(
+    packing: IntegerPacking, inputs: torch.Tensor, parts: Parts, bias: torch.Tensor | None
+) -> torch.Tensor:
+    words = math.gcd(packing.group_size * packing.bits // 32, _MOST_LANES)
+    library = product_library(packing.bits, packing.dtype, words)
+    function = library.multiply_rows if packing.group_dim else library.multiply_columns
+    wide = inputs.float().contiguous()
+    out = wide.new_zeros(len(wide), packing.shape[1 - packing.group_dim])
+    sizes = *packing.shape, packing.group_size, torch.get_num_threads()
+    function(wide.data_ptr(), out.data_ptr(), len(wide), *_addresses(parts), *sizes)
+    return (out if bias is None else out.add_(bias)).to(inputs.dtype)

@@ -75,6 +75,6 @@ def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None
             target.add_(_per_group(packing, parts["mins"], chunk))
 
 
-def can_multiply(packing: IntegerPacking, dtype: torch.dtype) -> bool:
+def can_multiply(packing: IntegerPacking) -> bool:
     """This backend multiplies by decoded tiles, as `Packing.product` does."""
     return False

@@ -1,0 +1,218 @@
+"""Group-wise integers in each backend, against DeepSpeed's quantizer and against each other."""
+
+import platform
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsquant import DSQuantError, QuantizedWeight
+from dsquant.kernels import cpu
+from dsquant.kernels.cpu import integers as cpu_integers
+from dsquant.kernels.packing import packing_for
+from tests.support import backend
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# Shape, group size and group dimension: whole vectors, tails, odd groups, and columns.
+LAYOUTS = [
+    ((9, 192), 64, 1),
+    ((5, 60), 6, 1),
+    ((3, 18), 3, 1),
+    ((2, 200), 200, 1),
+    ((24, 38), 8, 0),
+    ((3, 6, 10), 3, 1),
+    ((96,), 32, 0),
+]
+
+
+def raw(tensor):
+    return tensor.cpu().contiguous().view(torch.uint8)
+
+
+def assert_same_parts(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in actual:
+        assert torch.equal(raw(actual[name]), raw(expected[name])), name
+
+
+def hostile(shape, dtype):
+    """Rows of very different sizes, constant and signed-zero groups, and ties."""
+    values = torch.randn(shape).view(shape[0], -1)
+    values *= 10.0 ** torch.linspace(-7, 3, len(values))[:, None]
+    flat = values.view(-1)
+    flat[:6], flat[6:12], flat[12:18] = -0.0, 0.37, torch.tensor([0, 0.5, 1.5, 2.5, 7.5, 15])
+    return values.view(shape).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_deepspeed_layout_is_read_and_written_bit_for_bit(device, bits, dtype):
+    from deepspeed.inference.quantization import utils
+
+    for group_dim in (0, 1):
+        config = {"num_bits": bits, "group_size": 16, "group_dim": group_dim, "symmetric": False}
+        values = torch.randn(32, 48).to(dtype)
+        theirs = torch.nn.Parameter(values.clone(), requires_grad=False)
+        utils._quantize_param(theirs, config)
+        ours = QuantizedWeight.from_float(
+            values.to(device), f"int{bits}", group_size=16, group_dim=group_dim
+        )
+        assert torch.equal(raw(ours.to_flat()), raw(theirs.data))
+
+        codes, scales, mins = theirs.deconcat(theirs.data)
+        codes, decoder = codes.view(torch.uint8), theirs.dequantizer
+        codes = decoder._decompress_uint4_to_uint8(codes) if bits == 4 else codes
+        expected = decoder._dequantize_int8(codes.unflatten(group_dim, (-1, 16)), scales, mins)
+        read = QuantizedWeight.from_flat(ours.packing, theirs.data.to(device))
+        assert torch.equal(raw(read.dequantize()), raw(expected.view(32, 48)))
+
+
+def check_against_reference(device, format, dtype, layouts):
+    for number, (shape, size, dim) in enumerate(layouts):
+        for symmetric in (False, True):
+            options = {"group_size": size, "group_dim": dim, "symmetric": symmetric}
+            packing, values = packing_for(format, shape, dtype, **options), hostile(shape, dtype)
+            low = torch.randn(packing.groups_shape) / 4
+            ranges = (low, low + torch.rand_like(low)) if number % 3 == symmetric + 1 else None
+            with backend("reference"):
+                expected = packing.quantize(values, ranges)
+                decoded = packing.dequantize(expected)
+            actual = packing.quantize(values.to(device), ranges)
+            assert_same_parts(actual, expected)
+            assert torch.equal(raw(packing.dequantize(actual)), raw(decoded))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+)
+def test_backends_agree_bit_for_bit(device, format, dtype):
+    check_against_reference(device, format, dtype, LAYOUTS)
+
+
+def test_threads_and_chunks_change_nothing():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        layouts = [((1030, 1088), 64, 1), ((1088, 1030), 32, 0)]
+        check_against_reference("cpu", "int4", torch.bfloat16, layouts)
+        for shape, size, dim in layouts:
+            check_product("cpu", "int4", torch.bfloat16, shape, size, dim, 2)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(LAYOUTS), st.sampled_from([4, 8]), st.booleans(), st.integers(-20, 20))
+def test_the_error_is_at_most_half_a_step(layout, bits, symmetric, power):
+    shape, size, dim = layout
+    values = torch.randn(shape) * 10.0**power
+    options = {"group_size": size, "group_dim": dim, "symmetric": symmetric}
+    error = QuantizedWeight.from_float(values, f"int{bits}", **options).dequantize() - values
+    groups = values.unflatten(dim, (-1, size))
+    extent = groups.amax(dim + 1) - groups.amin(dim + 1)
+    extent = 2 * groups.abs().amax(dim + 1) if symmetric else extent
+    worst = error.unflatten(dim, (-1, size)).abs().amax(dim + 1)
+    assert (worst <= extent / (2**bits - 1) * 0.501).all()
+
+
+def test_given_ranges_clamp(device):
+    packing = packing_for("int4", (1, 6), torch.float32, group_size=6)
+    values = torch.tensor([[-9, 0, 1.2, 2.6, 15, 99]], device=device)
+    parts = packing.quantize(values, (torch.tensor(0.0), torch.tensor(15.0)))
+    torch.testing.assert_close(
+        packing.dequantize(parts).cpu(), torch.tensor([[0.0, 0, 1, 3, 15, 15]])
+    )
+    for low, high in [(1.0, 0.0), (0.0, torch.inf), ([0.0, 0.0], 1.0)]:
+        with pytest.raises(DSQuantError, match="ranges"):
+            packing.quantize(values, (torch.tensor(low), torch.tensor(high)))
+
+
+def test_narrow_and_constant_groups_keep_finite_scales(device):
+    """In float16 DeepSpeed's scale overflows, and the first row collapses to its minimum."""
+    values = torch.stack([torch.linspace(0, 2e-3, 64), torch.full((64,), 0.3)]).half().to(device)
+    weight = QuantizedWeight.from_float(values, "int8")
+    assert weight.parts["scales"].isfinite().all()
+    torch.testing.assert_close(weight.dequantize(), values, rtol=0, atol=1e-5)
+    weight.parts["scales"][1] = torch.inf  # as DeepSpeed writes it
+    weight.packing.check(weight.parts, "weight")
+    assert torch.equal(weight.dequantize()[1], values[1])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf, 6e4])
+def test_values_that_cannot_be_stored_are_refused(bad):
+    values = torch.ones(4, 64, dtype=torch.float16)
+    values[2, 5], values[2, 6] = bad, -3e4
+    with pytest.raises(DSQuantError, match="too wide" if bad == 6e4 else "not finite"):
+        QuantizedWeight.from_float(values)
+
+
+def check_product(device, format, dtype, shape, size, dim, tokens, symmetric=False):
+    options = {"group_size": size, "group_dim": dim, "symmetric": symmetric}
+    weight = QuantizedWeight.from_float(torch.randn(shape).to(device, dtype), format, **options)
+    inputs = torch.randn(shape[dim], tokens).to(device, dtype).T
+    bias = torch.randn(shape[1 - dim]).to(device, dtype) if tokens > 1 else None
+    actual = weight.packing.product(inputs, weight.parts, dim, bias)
+    decoded = weight.dequantize().double()
+    expected = inputs.double() @ (decoded.T if dim else decoded) + (0 if bias is None else bias)
+    assert actual.dtype == dtype
+    tolerance = max(2 * torch.finfo(dtype).eps, 2e-6) * expected.abs().max().item()
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "shape", "size", "dim", "tokens", "symmetric"),
+    [
+        ("int4", torch.bfloat16, (7, 576), 64, 1, 1, False),
+        ("int4", torch.float32, (6, 4800), 192, 1, 2, False),
+        ("int4", torch.float32, (5, 96), 32, 1, 3, True),
+        ("int4", torch.float32, (9, 24), 8, 1, 1, False),
+        ("int4", torch.float32, (9, 30), 6, 1, 2, False),
+        ("int4", torch.float32, (128, 150), 64, 0, 2, False),
+        ("int8", torch.float16, (3, 320), 32, 1, 8, False),
+        ("int8", torch.float32, (40, 37), 5, 0, 1, True),
+    ],
+    ids=str,
+)
+def test_the_product_of_a_few_tokens(device, format, dtype, shape, size, dim, tokens, symmetric):
+    check_product(device, format, dtype, shape, size, dim, tokens, symmetric)
+
+
+@pytest.mark.parametrize("input_dim", [0, 1])
+@pytest.mark.parametrize("group_dim", [0, 1])
+def test_a_few_tokens_never_decode_the_whole_weight(monkeypatch, input_dim, group_dim):
+    weight = QuantizedWeight.from_float(torch.randn(1280, 1024), group_dim=group_dim)
+    inputs, decoded, sizes = torch.randn(3, weight.shape[input_dim]), weight.dequantize(), []
+    real = cpu_integers.dequantize
+    monkeypatch.setattr(
+        cpu_integers, "dequantize", lambda *args: (sizes.append(args[2].numel()), real(*args))
+    )
+    actual = weight.packing.product(inputs, weight.parts, input_dim)
+    expected = inputs @ (decoded.T if input_dim else decoded)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
+    assert sizes == ([] if input_dim == group_dim else [1 << 20, 1 << 18])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=native -DLANES=16"])
+def test_the_portable_vector_code_agrees(monkeypatch, flags):
+    def forget():
+        for cached in (
+            cpu.build.toolchain,
+            cpu_integers.codec_library,
+            cpu_integers.product_library,
+        ):
+            cached.cache_clear()
+
+    monkeypatch.setenv("DSQUANT_CXXFLAGS", flags)
+    forget()
+    try:
+        check_against_reference("cpu", "int4", torch.float16, LAYOUTS)
+        check_product("cpu", "int4", torch.float16, (7, 576), 64, 1, 2)
+        check_product("cpu", "int4", torch.float16, (128, 150), 64, 0, 2)
+        assert flags.split()[-1] in cpu.build.toolchain().command
+    finally:
+        forget()
