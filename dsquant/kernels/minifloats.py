@@ -19,6 +19,7 @@ from dsquant.kernels.backends import family_for
 ROTATION_SIZES = (16, 32, 64, 128)
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 SCALE_FLOOR = 1e-8
+ABS_MAX_GLOBAL_SCALE = 3.0  # takes absmax / S, which is from 1 to 2, to the top octave of E2M1
 QUEST_FACTOR = 2.92247856 / 6  # puts the largest value where it best clips a Gaussian
 
 
@@ -31,6 +32,7 @@ class Minifloat(NamedTuple):
 
 E2M1 = Minifloat(4, 1, 0, 6.0)
 E4M3 = Minifloat(8, 3, -6, 448.0)
+NVFP4_LARGEST = E2M1.largest * E4M3.largest
 
 
 class Scaling(enum.IntEnum):
@@ -78,6 +80,17 @@ class Operands(NamedTuple):
     decoded: Tensor | None = None
     unclipped: Tensor | None = None  # bool: |y * G / S| is below the largest value
 
+    def shape(self, codec: BlockCodec) -> tuple[int, int]:
+        """Of the matrix that is encoded or decoded."""
+        if self.scales is not None:
+            return len(self.scales), self.scales.shape[1] * codec.block
+        assert self.values is not None
+        return len(self.values), self.values.shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(floats.dtype for floats in (self.values, self.decoded) if floats is not None)
+
 
 def quantize(
     values: Tensor,
@@ -118,6 +131,40 @@ def dequantize(
     global_scale: Tensor | float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
+    stored, shape = _stored(codes, scales, codec, global_scale, dtype)
+    decoded = codes.new_empty(shape, dtype=dtype)
+    _run("dequantize", codec, stored._replace(decoded=decoded), decoded)
+    return decoded
+
+
+def multiply(
+    inputs: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    codec: BlockCodec,
+    global_scale: Tensor | float = 1.0,
+) -> Tensor:
+    """`inputs @ decoded.T` in float32, for a few rows of inputs. No decoded matrix is stored."""
+    stored, (rows, cols) = _stored(codes, scales, codec, global_scale, inputs.dtype)
+    if inputs.shape[1:] != (cols,) or inputs.device != codes.device:
+        raise ConfigError(
+            f"cannot multiply inputs of shape {tuple(inputs.shape)} on {inputs.device} by rows of "
+            f"{cols} on {codes.device}"
+        )
+    product = inputs.new_zeros((len(inputs), rows), dtype=torch.float32)
+    if cols and product.numel() and not product.is_meta:
+        kernels = family_for(product.device, "minifloats")
+        kernels.multiply(codec, stored._replace(values=_plain(inputs).float()), product)
+    return product
+
+
+def _stored(
+    codes: Tensor,
+    scales: Tensor,
+    codec: BlockCodec,
+    global_scale: Tensor | float,
+    dtype: torch.dtype,
+) -> tuple[Operands, tuple[int, int]]:
     rows, cols = codes.shape[0], codes.shape[1] * 8 // codec.element.bits
     _check_matrix(dtype, cols, codec.block)
     expected = (torch.uint8, torch.uint8, (rows, cols // codec.block), codes.device)
@@ -126,15 +173,8 @@ def dequantize(
             f"{codes.dtype} codes of shape {tuple(codes.shape)} on {codes.device} do not go with "
             f"{scales.dtype} scales of shape {tuple(scales.shape)} on {scales.device}"
         )
-    decoded = codes.new_empty((rows, cols), dtype=dtype)
-    operands = Operands(
-        _floats("global scales", global_scale, codes, (1, rows)),
-        codes=_plain(codes),
-        scales=_plain(scales),
-        decoded=decoded,
-    )
-    _run("dequantize", codec, operands, decoded)
-    return decoded
+    global_scale = _floats("global scales", global_scale, codes, (1, rows))
+    return Operands(global_scale, codes=_plain(codes), scales=_plain(scales)), (rows, cols)
 
 
 def _inputs(
@@ -170,6 +210,8 @@ def _plain(tensor: Tensor) -> Tensor:
         tensor = tensor.trigger_wait()
     if hasattr(tensor, "__tensor_flatten__"):
         raise UnsupportedError(f"FP4 and FP8 take plain tensors, not a {type(tensor).__name__}")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise UnsupportedError("a tensor was used after its engine had released it")
     return tensor.detach().contiguous()
 
 

@@ -18,6 +18,8 @@ VERSION = 1
 FORMATS = {
     "int4": ("dsquant.kernels.integers", "IntegerPacking"),
     "int8": ("dsquant.kernels.integers", "IntegerPacking"),
+    "mxfp4": ("dsquant.kernels.fp4", "Fp4Packing"),
+    "nvfp4": ("dsquant.kernels.fp4", "Fp4Packing"),
 }
 FEW_TOKENS = 8  # up to here a product is bound by reading the weight
 _TILE_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}

@@ -16,10 +16,13 @@ from tests.kernels.compile_for_sm90 import TARGET
 def specialize(program, codec, dtype, rows, names):
     """As a launch would."""
     floats, raw = torch.empty(rows, 1024, dtype=dtype), torch.empty(rows, 512, dtype=torch.uint8)
-    parts = {"values": floats, "decoded": floats, "codes": raw, "scales": raw}
+    parts = {"values": floats, "decoded": floats, "codes": raw, "scales": raw[:, :32]}
     parts.update(rotation=torch.eye(32), importance=torch.ones(1024), unclipped=raw.bool())
     operands = minifloats.Operands(torch.ones(1), **{name: parts[name] for name in names.split()})
-    compiler, named = make_backend(TARGET), programs.arguments(program, codec, operands) | OPTIONS
+    compiler, named = (
+        make_backend(TARGET),
+        programs.arguments(program, codec, operands, floats) | OPTIONS,
+    )
     bind = create_function_from_signature(program.signature, program.params, compiler)
     return program._pack_args(compiler, named, *bind(**named))
 
@@ -42,5 +45,6 @@ if __name__ == "__main__":
         (quantize, minifloats.MXFP8_TILES, torch.float16, "values decoded"),
         (dequantize, minifloats.NVFP4, torch.bfloat16, "codes scales decoded"),
         (dequantize, minifloats.MXFP8, torch.float32, "codes scales decoded"),
+        (programs.multiply_rows, minifloats.NVFP4, torch.float32, "values codes scales"),
     ]
     print(json.dumps([report(*case) for case in cases]))

@@ -20,7 +20,7 @@ from dsquant.kernels.minifloats import (
     fake_quantize,
     quantize,
 )
-from dsquant.weights.fp_quant.rotations import rotation_matrix
+from dsquant.kernels.rotations import rotation_matrix
 from tests.fp_quant import oracles
 from tests.kernels.test_build import start
 from tests.support import assert_identical, backend
@@ -91,6 +91,16 @@ def test_cpu_equals_reference_at_any_shape(codec, rows, groups, data):
         expected = everything(*arguments)
     with backend(""):
         assert_identical(everything(*arguments), expected)
+
+
+@pytest.mark.parametrize(("codec", "tokens"), [(MXFP4, 1), (NVFP4, 5)])
+def test_the_direct_product_equals_that_of_the_decoded_matrix(device, codec, tokens):
+    weight, inputs = torch.randn(11, 544, device=device), torch.randn(tokens, 544, device=device)
+    global_scale = torch.rand(11) * 50 + 1 if codec is NVFP4 else 1.0
+    stored = (*quantize(weight, codec, global_scale), codec, global_scale)
+    expected = inputs.double() @ dequantize(*stored).double().T
+    actual = minifloats.multiply(inputs, *stored)
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", MX_METHODS)
@@ -206,5 +216,5 @@ def test_triton_compiles_for_sm90():
     ).communicate()
     assert output, errors
     results = json.loads(output)
-    assert len(results) == 6
+    assert len(results) == 7
     assert not any(result["fused"] or result["approximate"] for result in results), results

@@ -131,3 +131,45 @@ extern "C" void dequantize(const Call* arguments) {
     }
   });
 }
+
+// One row of the weight times `Tokens` rows of the inputs.
+template <int Tokens>
+static INLINE void multiply_row(const Call& call, const float* scale_table, int64_t row,
+                                const float* inputs, float* product) {
+  Floats totals[Tokens] = {};
+  for (int64_t col = 0; col < call.cols; col += kBlock) {
+    const int64_t first = row * call.cols + col;
+    const uint8_t* codes = call.codes + first * Element::kBits / 8;
+    const float scale = scale_table[call.scales[uint64_t(first) / kBlock]];
+    Floats sums[Tokens];
+#pragma GCC unroll 8
+    for (int i = 0; i < kBlock; i += kLanes) {
+      const Floats values = Element::decode(load_codes<Element::kBits, false>(codes, i));
+      for (int token = 0; token < Tokens; ++token) {
+        const Floats term = values * load<Floats>(inputs + token * call.cols + col + i);
+        sums[token] = i ? sums[token] + term : term;
+      }
+    }
+    for (int token = 0; token < Tokens; ++token) totals[token] += sums[token] * scale;
+  }
+  for (int token = 0; token < Tokens; ++token) {
+    float lanes[kLanes];
+    store(lanes, totals[token]);
+    product[token * call.rows] =
+        sum_halves<kLanes>(lanes) / call.global_scale[row * call.global_scale_stride];
+  }
+}
+
+extern "C" void multiply(const Call* arguments, float* product, int64_t tokens) {
+  const Call call = *arguments;
+  float scale_table[256];
+  for (int byte = 0; byte < 256; ++byte) scale_table[byte] = scale_of(byte, call);
+#pragma omp parallel for num_threads(call.threads) if (call.rows * call.cols > 1 << 16)
+  for (int64_t row = 0; row < call.rows; ++row)
+    for (int64_t token = 0; token < tokens;) {
+      const float* inputs = static_cast<const float*>(call.values) + token * call.cols;
+      float* out = product + token * call.rows + row;
+      if (tokens - token >= 4) multiply_row<4>(call, scale_table, row, inputs, out), token += 4;
+      else multiply_row<1>(call, scale_table, row, inputs, out), token += 1;
+    }
+}

@@ -21,6 +21,12 @@ struct Minifloat {
   }
 
   static INLINE Floats decode(Ints codes) {
+#if LANES >= 8 && !defined(__clang__)
+    if constexpr (Bits == 4) {  // one vector holds every magnitude
+      const Floats magnitudes = __builtin_shuffle(Floats{0, 0.5f, 1, 1.5f, 2, 3, 4, 6}, codes & 7);
+      return (Floats)((Words)magnitudes | (Words)(codes & 8) << 28);
+    }
+#endif
     const Ints magnitude = codes & ((1 << (Bits - 1)) - 1);
     const Floats normal = to_float((magnitude << (23 - MantissaBits)) + ((126 + MinExponent) << 23));
     // A subnormal code has no leading one, and the exponent of the next octave.

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from array import array
+from ctypes import c_int64, c_void_p
 
 import torch
 
@@ -39,24 +40,27 @@ def _library(bits: int, block: int) -> ctypes.CDLL:
         f"{_PRELUDE}#define Element {'E2M1' if bits == 4 else 'E4M3'}\n"
         f'constexpr int kBlock = {block};\n#include "minifloats.cpp"\n'
     )
-    for function in (library.quantize, library.dequantize):
-        function.argtypes, function.restype = [ctypes.c_void_p], None
+    library.quantize.argtypes = library.dequantize.argtypes = [c_void_p]
+    library.multiply.argtypes = [c_void_p, c_void_p, c_int64]
     return library
 
 
-def _call(kernel: str, codec: BlockCodec, on: Operands, floats: torch.Tensor | None) -> None:
-    assert floats is not None
+def _call(kernel: str, codec: BlockCodec, on: Operands, *more: int) -> None:
     call = array("q", [0 if tensor is None else tensor.data_ptr() for tensor in on])
-    call.extend([*floats.shape, minifloats.DTYPES.index(floats.dtype), len(on.global_scale) > 1])
+    call.extend([*on.shape(codec), minifloats.DTYPES.index(on.dtype), len(on.global_scale) > 1])
     call.extend([0 if on.rotation is None else len(on.rotation), torch.get_num_threads()])
     call.extend([codec.scaling, codec.headroom, codec.ties_to_even, codec.below, codec.above])
     call.extend(codec.scale_bytes)
-    getattr(_library(codec.element.bits, codec.block), kernel)(call.buffer_info()[0])
+    getattr(_library(codec.element.bits, codec.block), kernel)(call.buffer_info()[0], *more)
 
 
 def quantize(codec: BlockCodec, on: Operands) -> None:
-    _call("quantize", codec, on, on.values)
+    _call("quantize", codec, on)
 
 
 def dequantize(codec: BlockCodec, on: Operands) -> None:
-    _call("dequantize", codec, on, on.decoded)
+    _call("dequantize", codec, on)
+
+
+def multiply(codec: BlockCodec, on: Operands, product: torch.Tensor) -> None:
+    _call("multiply", codec, on, product.data_ptr(), len(product))

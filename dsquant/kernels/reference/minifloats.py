@@ -154,3 +154,16 @@ def dequantize(codec: BlockCodec, on: Operands) -> None:
         blocks = decode(codes, codec.element).unflatten(1, (-1, codec.block))
         step = _scale(on.scales[rows, :, None].int(), codec) / global_scale
         on.decoded[rows] = (blocks * step).flatten(1)
+
+
+def multiply(codec: BlockCodec, on: Operands, product: Tensor) -> None:
+    """The other backends sum in orders of their own."""
+    assert on.values is not None
+    assert on.codes is not None
+    assert on.scales is not None
+    for rows, global_scale in _chunks(on.codes, on.global_scale):
+        codes = on.codes[rows]
+        decoded = on.values.new_empty(len(codes), on.values.shape[1])
+        tile = Operands(global_scale.flatten(), codes=codes, scales=on.scales[rows])
+        dequantize(codec, tile._replace(decoded=decoded))
+        product[:, rows] = on.values @ decoded.T

@@ -1,8 +1,4 @@
-"""MXFP4, NVFP4 and MXFP8 in Triton. kernels/reference/minifloats.py explains the arithmetic.
-
-A program takes BLOCKS consecutive blocks. Small floats are converted on their bits, which every
-GPU can do. Quotients and roots are correctly rounded, so that a GPU gives a CPU's codes.
-"""
+"""The Triton programs of MXFP4, NVFP4 and MXFP8. Each takes a tile of BLOCKS blocks at a time."""
 
 import contextlib
 from typing import Any
@@ -11,128 +7,17 @@ import torch
 import triton
 import triton.language as tl
 
-from dsquant.kernels import minifloats
 from dsquant.kernels import triton as backend
-from dsquant.kernels.minifloats import BlockCodec, Operands, Scaling
-from dsquant.kernels.triton.codecs import MAGNITUDE, NAN, to_bits, to_float
-
-INFINITY = tl.constexpr(0x7F800000)
-SCALE_FLOOR = tl.constexpr(minifloats.SCALE_FLOOR)
-QUEST_FACTOR = tl.constexpr(minifloats.QUEST_FACTOR)
-MX, QUEST, NV = (tl.constexpr(int(kind)) for kind in (Scaling.MX, Scaling.QUEST, Scaling.NV))
-E4M3 = tl.constexpr(tuple(minifloats.E4M3))
-
-
-@triton.jit
-def encode(values: tl.tensor, KIND: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
-    """KIND is (bits, mantissa bits, least exponent, largest value)."""
-    largest = to_bits(tl.full([1, 1], KIND[3], tl.float32))
-    magnitude = tl.minimum(to_bits(values) & MAGNITUDE, largest)
-    octave = (magnitude >> 23) - (127 + KIND[2])
-    dropped = tl.minimum(tl.maximum(-octave, 0) + (23 - KIND[1]), 25)
-    significand = magnitude & 0x7FFFFF | 0x800000
-    half = (tl.full([1, 1], 1, tl.int32) << (dropped - 1)) - 1 + ((significand >> dropped) & EVEN)
-    code = ((significand + half) >> dropped) + (tl.maximum(octave, 0) << KIND[1])
-    return code | ((to_bits(values) >> 31) & (1 << (KIND[0] - 1)))
-
-
-@triton.jit
-def decode(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    magnitude = codes & ((1 << (KIND[0] - 1)) - 1)
-    normal = to_float((magnitude << (23 - KIND[1])) + ((126 + KIND[2]) << 23))
-    bits = to_bits(tl.minimum(normal, normal + normal - 2.0 ** KIND[2]))
-    if KIND[0] == 8:
-        bits = tl.where(magnitude == 0x7F, NAN, bits)
-    return to_float(bits | ((codes ^ magnitude) << (32 - KIND[0])))
-
-
-@triton.jit
-def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """bfloat16 arrives as int16."""
-    values = tl.load(pointers, mask, other=0)
-    if values.dtype == tl.int16:
-        values = to_float(values.to(tl.int32) << 16)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    if pointers.dtype.element_ty == tl.int16:
-        bits = tl.minimum(to_bits(values) & MAGNITUDE, NAN)  # a NaN's payload could carry
-        values = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) | ((to_bits(values) >> 16) & 0x8000)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
-
-
-@triton.jit
-def load_rotated(
-    values_ptr: tl.tensor,
-    rotation_ptr: tl.tensor,
-    elements: tl.tensor,
-    TILE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tensor:
-    """Term by term, since tl.dot sums in an order of its own."""
-    start = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE // SIZE)[:, None] * SIZE
-    row_ptr = rotation_ptr + tl.arange(0, SIZE)[None, :]
-    total = load_floats(values_ptr + start, start < elements) * tl.load(row_ptr)
-    for index in tl.static_range(1, SIZE):
-        term = load_floats(values_ptr + start + index, start < elements)
-        total += term * tl.load(row_ptr + index * SIZE)
-    return total
-
-
-@triton.jit
-def sum_halves(terms: tl.tensor) -> tl.tensor:
-    for _ in tl.static_range(10):
-        if terms.shape[1] > 1:
-            terms = tl.sum(terms.reshape(terms.shape[0], 2, terms.shape[1] // 2), 1)
-    return terms
-
-
-@triton.jit
-def find_scale_bytes(
-    blocks: tl.tensor, global_scale: tl.tensor, KIND: tl.constexpr, RULE: tl.constexpr
-) -> tl.tensor:
-    """RULE is (scaling, headroom, least byte, greatest byte, the byte of NaN)."""
-    if RULE[0] == QUEST:
-        mean = sum_halves(blocks) * (1.0 / blocks.shape[1])
-        variance = sum_halves(blocks * blocks) * (1.0 / blocks.shape[1]) - mean * mean
-        size = tl.sqrt_rn(tl.where(variance < 0, 0.0, variance)) * QUEST_FACTOR
-    else:
-        size = to_float(tl.max(to_bits(blocks) & MAGNITUDE, 1, keep_dims=True))
-    if RULE[0] == NV:
-        largest = tl.full(size.shape, KIND[3], tl.float32)
-        found = encode(tl.div_rn(global_scale * size, largest), E4M3, 1)
-    elif RULE[0] == MX:
-        found = tl.where(size == 0, 127, tl.maximum((to_bits(size) >> 23) - RULE[1], RULE[2]))
-    else:
-        found = to_bits(size + SCALE_FLOOR) >> 23
-    return tl.where((to_bits(size) & MAGNITUDE) < INFINITY, found, RULE[4])
-
-
-@triton.jit
-def scale_of(scale_bytes: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
-    if RULE[0] == NV:
-        scale = decode(scale_bytes, E4M3)
-    else:
-        scale = to_float(tl.where(scale_bytes == 0xFF, NAN, tl.maximum(scale_bytes << 23, 1 << 22)))
-    return scale
-
-
-@triton.jit
-def round_blocks(
-    blocks: tl.tensor,
-    scale_bytes: tl.tensor,
-    global_scale: tl.tensor,
-    KIND: tl.constexpr,
-    RULE: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The scaled values, their codes, and what those decode to."""
-    scale = scale_of(scale_bytes, RULE)
-    scaled = tl.where(scale > 0, blocks * tl.div_rn(global_scale, scale), 0.0)
-    codes = encode(scaled, KIND, EVEN)
-    return scaled, codes, decode(codes, KIND) * tl.div_rn(scale, global_scale)
+from dsquant.kernels.minifloats import BlockCodec, Operands
+from dsquant.kernels.triton.minifloat_codecs import (
+    find_scale_bytes,
+    load_decoded,
+    load_floats,
+    load_rotated,
+    round_blocks,
+    store_floats,
+    sum_halves,
+)
 
 
 @triton.jit
@@ -226,35 +111,73 @@ def dequantize_tile(
     BLOCK: tl.constexpr,
 ) -> None:
     number, present, global_scale = find_blocks(global_scale_ptr, blocks, blocks_per_scale, BLOCKS)
-    byte = number * (BLOCK * KIND[0] // 8) + tl.arange(0, BLOCK * KIND[0] // 8)[None, :]
-    codes = tl.load(codes_ptr + byte, present, other=0).to(tl.int32)
-    if KIND[0] == 4:
-        codes = tl.join(codes & 15, codes >> 4).reshape(BLOCKS, BLOCK)
-    scale = scale_of(tl.load(scales_ptr + number, present, other=0).to(tl.int32), RULE)
-    decoded = decode(codes, KIND) * tl.div_rn(scale, global_scale)
+    decoded = load_decoded(codes_ptr, scales_ptr, number, present, global_scale, KIND, RULE, BLOCK)
     store_floats(decoded_ptr + number * BLOCK + tl.arange(0, BLOCK)[None, :], decoded, present)
 
 
+@triton.jit(do_not_specialize=_SIZES)
+def multiply_rows(
+    global_scale_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    product_ptr: tl.tensor,
+    blocks: tl.int64,
+    blocks_per_scale: tl.int64,
+    blocks_per_row: tl.int64,
+    KIND: tl.constexpr,
+    RULE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """ROWS rows of the weight times one token."""
+    ALONG: tl.constexpr = BLOCKS // ROWS
+    token, rows = tl.program_id(1).to(tl.int64), blocks // blocks_per_row
+    first_row, slot = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, BLOCKS)[:, None]
+    row = first_row + slot // ALONG
+    scale_index = row * blocks_per_row // blocks_per_scale
+    global_scale = tl.load(global_scale_ptr + scale_index, row < rows, other=1)
+    totals = tl.zeros([BLOCKS, BLOCK], tl.float32)
+    done = token * 0
+    while done < blocks_per_row:
+        in_row = done + slot % ALONG
+        number, present = row * blocks_per_row + in_row, (row < rows) & (in_row < blocks_per_row)
+        weight = load_decoded(
+            codes_ptr, scales_ptr, number, present, global_scale, KIND, RULE, BLOCK
+        )
+        element = (token * blocks_per_row + in_row) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        totals += weight * tl.load(values_ptr + element, present, other=0)
+        done += ALONG
+    written = first_row + tl.arange(0, ROWS)
+    sums = tl.sum(totals.reshape(ROWS, ALONG * BLOCK), 1)
+    tl.store(product_ptr + token * rows + written, sums, written < rows)
+
+
+_PRODUCT_ROWS = 8
 _AS_BITS = {torch.bfloat16: torch.int16, torch.bool: torch.uint8}
 
 
-def arguments(program: Any, codec: BlockCodec, on: Operands) -> dict[str, Any]:
+def arguments(
+    program: Any, codec: BlockCodec, on: Operands, product: torch.Tensor | None = None
+) -> dict[str, Any]:
     """Those that `program` takes, by name."""
-    floats = on.decoded if on.values is None else on.values
-    assert floats is not None
-    blocks = floats.numel() // codec.block
+    rows, cols = on.shape(codec)
+    blocks = rows * cols // codec.block
     named: dict[str, Any] = {
         f"{name}_ptr": None if part is None else part.view(_AS_BITS.get(part.dtype, part.dtype))
         for name, part in on._asdict().items()
     }
     named.update(
+        product_ptr=product,
         blocks=blocks,
         blocks_per_scale=blocks // len(on.global_scale),
-        blocks_per_row=blocks // len(floats),
+        blocks_per_row=blocks // rows,
         KIND=tuple(codec.element),
         RULE=(int(codec.scaling), codec.headroom, *codec.scale_bytes),
         ROTATION=0 if on.rotation is None else len(on.rotation),
         EVEN=int(codec.ties_to_even),
+        ROWS=_PRODUCT_ROWS,
         BELOW=codec.below,
         ABOVE=codec.above,
         **backend.tile_constants(codec.block),
@@ -262,10 +185,15 @@ def arguments(program: Any, codec: BlockCodec, on: Operands) -> dict[str, Any]:
     return {name: named[name] for name in program.arg_names}
 
 
-def _launch(program: Any, codec: BlockCodec, on: Operands) -> None:
-    named, device = arguments(program, codec, on), on.global_scale.device
+def _launch(
+    program: Any, codec: BlockCodec, on: Operands, product: torch.Tensor | None = None
+) -> None:
+    named, device = arguments(program, codec, on, product), on.global_scale.device
+    grid: tuple[int, ...] = (triton.cdiv(named["blocks"], named["BLOCKS"]),)
+    if product is not None:
+        grid = (triton.cdiv(product.shape[1], _PRODUCT_ROWS), len(product))
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        program[(triton.cdiv(named["blocks"], named["BLOCKS"]),)](**named, **backend.OPTIONS)
+        program[grid](**named, **backend.OPTIONS)
 
 
 def quantize(codec: BlockCodec, on: Operands) -> None:
@@ -274,3 +202,7 @@ def quantize(codec: BlockCodec, on: Operands) -> None:
 
 def dequantize(codec: BlockCodec, on: Operands) -> None:
     _launch(dequantize_tile, codec, on)
+
+
+def multiply(codec: BlockCodec, on: Operands, product: torch.Tensor) -> None:
+    _launch(multiply_rows, codec, on, product)
