@@ -1,8 +1,11 @@
 """Importing this teaches `deepspeed.initialize` the dsquant optimizers and weights."""
 
-from dsquant.deepspeed import block, hooks
-from dsquant.deepspeed.internals import swappers
+from dsquant.deepspeed import hooks
+from dsquant.deepspeed.internals import frozen, partitions, quantized_init, swappers, weight_hooks
+from dsquant.deepspeed.loading import Partitioner, inference_engine
+
+__all__ = ["Partitioner", "inference_engine"]
 
 hooks.install()
-block.install()
-swappers.install()
+for _module in (swappers, partitions, quantized_init, weight_hooks, frozen):
+    _module.install()

@@ -31,7 +31,7 @@ def on_every_rank(group: Any) -> Iterator[None]:
         yield
     except DSQuantError as error:
         own = error
-    errors = [own] * dist.get_world_size(group)
+    errors = [own] * (dist.get_world_size(group) if dist.is_initialized() else 1)
     if len(errors) > 1:
         dist.all_gather_object(errors, own, group=group)
     if own is not None:

@@ -1,10 +1,10 @@
 """DeepSpeed's parameter swapper, with a folder of its own, checked I/O and enough buffers."""
 
+import contextlib
 import functools
-import os
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,18 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         self.aio_read_handle: Any = aio.CheckedHandle(self.aio_read_handle)
         self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
         self._free_pool = self._pool_finalizer()
+        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         _swappers.add(self)
+
+    @contextlib.contextmanager
+    def threshold_times(self, factor: float) -> Iterator[None]:
+        """Scale the size from which a partition is swapped."""
+        before: float = self.min_aio_bytes
+        self.min_aio_bytes: float = max(1, before * factor)
+        try:
+            yield
+        finally:
+            self.min_aio_bytes = before
 
     def _pool_finalizer(self) -> Any:
         handles = self.aio_read_handle, self.aio_write_handle
@@ -94,7 +105,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
             )
 
     def get_buffer(self, param: Any, numel: int) -> torch.Tensor:
-        self.require_room(numel, f"a parameter of shape {tuple(param.ds_shape)}")
+        self._owners[param.ds_id] = param
         if numel <= self._largest_buffer:
             self._grow_pool(numel)
         self.param_id_to_numel[param.ds_id] = numel
@@ -103,7 +114,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         return buffer[:numel]
 
     def _assign_buffer(self, param: Any) -> torch.Tensor:
-        """One from the pool, or a spare: a parameter keeps its buffer for as long as it is gathered.
+        """One from the pool, or a spare: a parameter keeps its buffer while it is gathered.
 
         A persistent one gives it up while the all-gather may still read, so it takes a spare too.
         """
@@ -187,8 +198,12 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
     def discard(self, param: Any) -> None:
         self.synchronize_reads()
         self.remove_partition_and_release_buffers([param])
-        del self.param_id_to_numel[param.ds_id]
-        os.remove(self.id_to_path.pop(param.ds_id))
+        del self._owners[param.ds_id]
+        self.discard_orphans()
+
+    def discard_orphans(self) -> None:
+        for orphan in self.id_to_path.keys() - self._owners.keys():
+            Path(self.id_to_path.pop(orphan)).unlink(missing_ok=True)
 
     def hold_for_writing(self, param: Any) -> None:
         """DeepSpeed writes a changed parameter through its buffer, which it may have released."""
@@ -199,10 +214,8 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
 
 def _free(pool: torch.Tensor, *handles: Any) -> None:
     for handle in handles:
-        try:
+        with contextlib.suppress(SwapError):
             handle.wait()
-        except SwapError:
-            continue
     if pool.is_cpu:
         handles[0].free_cpu_locked_tensor(pool)
 

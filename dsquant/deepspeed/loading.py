@@ -1,0 +1,71 @@
+"""Loading a model straight into ZeRO-3's partitions, and an engine that only runs it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from dsquant.deepspeed import block
+from dsquant.deepspeed.internals import partitions
+from dsquant.errors import ConfigError
+from dsquant.tensors import QuantizedWeight
+from dsquant.weights.carrier import layout_of, to_carrier
+from dsquant.weights.layers import replace_weight
+
+_FOR_TRAINING = (
+    "optimizer",
+    "scheduler",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+)
+
+
+class Partitioner:
+    """The `place` of `load_model`: each parameter goes to its partition, or to NVMe, when read.
+
+    Every rank loads the same model, and later passes the same config to the engine.
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        block.read_weights(config)
+        config = _for_inference(config)
+        if config.get("zero_optimization", {}).get("stage") != 3:
+            raise ConfigError("only zero_optimization.stage 3 partitions a model's weights")
+        deepspeed.init_distributed(verbose=False)
+        self._init = deepspeed.zero.Init(config_dict_or_path=config)
+        self.dtype: torch.dtype = self._init.dtype
+
+    def __call__(self, model: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if isinstance(parameter, QuantizedWeight):
+            parameter = replace_weight(model, parameter, to_carrier(parameter, self.dtype))
+        elif layout_of(parameter):
+            partitions.view_as(parameter, self.dtype)
+        elif parameter.is_floating_point():
+            parameter.data = parameter.data.to(self.dtype)
+        partitions.set_name(parameter, name)
+        partitions.partition_new(self._init, parameter)
+
+
+def inference_engine(model: nn.Module, config: Mapping[str, Any]) -> Any:
+    """An engine without an optimizer, in eval mode. Generate with its `.module`."""
+    engine, *_ = deepspeed.initialize(model=model, config=_for_inference(config))
+    return engine.eval()
+
+
+def _for_inference(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = _without_auto({key: config[key] for key in config if key not in _FOR_TRAINING})
+    if isinstance(zero := kept.get("zero_optimization"), dict):
+        zero.pop("offload_optimizer", None)
+    return kept | {"train_micro_batch_size_per_gpu": 1}
+
+
+def _without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Trainer would fill those in. Here DeepSpeed's defaults serve."""
+    return {
+        key: _without_auto(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if value != "auto"
+    }
