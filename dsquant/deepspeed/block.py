@@ -3,38 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-import torch
-from pydantic import BaseModel, ConfigDict
-from torch import nn
+from pydantic import BaseModel
 
-from dsquant import observers
-from dsquant.config import Integer, Schema, Steps, parse, refuse_near_miss, unknown_name
+from dsquant.config import Integer, Steps, parse, refuse_near_miss, unknown_name
 from dsquant.errors import ConfigError
-from dsquant.kernels.packing import Packing, packing_for
-from dsquant.weights.quantize import layer_packing
+from dsquant.weights.settings import WeightSettings, read_weight_settings
 
 _KEYS = ("optimizer", "weights")
-_OBSERVERS = {"minmax": observers.MinMaxObserver, "mse": observers.MSEObserver}
-
-
-class WeightSettings(BaseModel):
-    """The arguments of `quantize_weights`. Further keys are the format's own options."""
-
-    model_config = ConfigDict(frozen=True, extra="allow")
-
-    format: str = "int4"
-    group_size: Steps | None = None
-    include: str | list[str] | None = None
-    exclude: str | list[str] | None = None
-    observer: Literal["minmax", "mse"] | None = None
-
-    def arguments(self) -> dict[str, Any]:
-        """For `quantize_weights` and `load_model`."""
-        return self.model_dump() | {"observer": self.observer and _OBSERVERS[self.observer]}
-
-    def packing(self, name: str, layer: nn.Module, weight: torch.Tensor) -> Packing:
-        options = self.model_extra or {}
-        return layer_packing(name, layer, weight, self.format, self.group_size, **options)
 
 
 class _DeepSpeedSettings(BaseModel):
@@ -67,19 +42,7 @@ def read_weights(config: Mapping[str, Any]) -> WeightSettings | None:
         return None
     if read_initialization(config) or read_post_init(config):
         raise ConfigError('give "dsquant": {"weights": ...} or "weight_quantization", not both')
-    settings = _parse(WeightSettings, block["weights"], "dsquant.weights")
-    options = settings.model_extra or {}
-    for key in options:
-        refuse_near_miss(key, WeightSettings.model_fields, "dsquant.weights")
-        if key in ("shape", "dtype", "input_dim"):  # which are the layer's to say
-            raise unknown_name("key", key, WeightSettings.model_fields, "dsquant.weights")
-    try:  # every group size divides an empty weight
-        packing_for(
-            settings.format, (0, 0), torch.float32, group_size=settings.group_size, **options
-        )
-    except ConfigError as error:
-        raise ConfigError(f"dsquant.weights: {error}") from None
-    return settings
+    return read_weight_settings(block["weights"], "dsquant.weights")
 
 
 def read_initialization(config: Mapping[str, Any]) -> WeightSettings | None:
@@ -94,7 +57,8 @@ def read_post_init(config: Mapping[str, Any]) -> dict[str, WeightSettings]:
 
 
 def _deepspeed_block(config: Mapping[str, Any]) -> _DeepSpeedBlock:
-    block = _parse(_DeepSpeedBlock, config.get("weight_quantization", {}), "weight_quantization")
+    where = "weight_quantization"
+    block = parse(_DeepSpeedBlock, _mapping(config.get(where, {}), where), where)
     return block if block.enabled else _DeepSpeedBlock()
 
 
@@ -105,10 +69,6 @@ def _translate(values: Any, where: str) -> WeightSettings:
     theirs = parse(_DeepSpeedSettings, values, where)
     options = theirs.model_dump(exclude={"num_bits"})
     return WeightSettings(format=f"int{theirs.num_bits}", **options)
-
-
-def _parse(schema: type[Schema], values: Any, where: str) -> Schema:
-    return parse(schema, _mapping(values, where), where)
 
 
 def _mapping(value: Any, where: str) -> Mapping[str, Any]:

@@ -52,7 +52,8 @@ class Partitioner:
 def inference_engine(model: nn.Module, config: Mapping[str, Any]) -> Any:
     """An engine without an optimizer, in eval mode. Generate with its `.module`."""
     engine, *_ = deepspeed.initialize(model=model, config=_for_inference(config))
-    return engine.eval()
+    engine.eval()
+    return engine
 
 
 def _for_inference(config: Mapping[str, Any]) -> dict[str, Any]:

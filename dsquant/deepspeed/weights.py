@@ -20,8 +20,9 @@ from dsquant.weights.layers import packing_of, replace_weight, set_weight
 from dsquant.weights.quantize import quantize_chosen
 from dsquant.weights.ranges import RangeChooser
 from dsquant.weights.selection import select_layers, stored_weight, tied_groups
+from dsquant.weights.settings import WeightSettings
 
-Choice = dict[str, tuple[nn.Module, block.WeightSettings]]
+Choice = dict[str, tuple[nn.Module, WeightSettings]]
 
 
 def has_packed(model: nn.Module) -> bool:
@@ -48,7 +49,7 @@ def choose(model: nn.Module, config: Mapping[str, Any], trains: bool) -> Choice:
 
 
 def choose_by_substring(
-    model: nn.Module, by_key: Mapping[str, block.WeightSettings], trains: bool
+    model: nn.Module, by_key: Mapping[str, WeightSettings], trains: bool
 ) -> Choice:
     """DeepSpeed's rule. Its own quantized layers, whose weights are flat, are passed over."""
     chosen = {}
@@ -97,7 +98,7 @@ def _weight(layer: nn.Module) -> nn.Parameter:
 
 
 def _checked_packing(
-    name: str, layer: nn.Module, settings: block.WeightSettings, dtype: torch.dtype | None
+    name: str, layer: nn.Module, settings: WeightSettings, dtype: torch.dtype | None
 ) -> Packing:
     weight = _weight(layer)
     packing = settings.packing(name, layer, weight)

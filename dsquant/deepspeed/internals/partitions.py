@@ -3,7 +3,7 @@
 import functools
 import gc
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,7 +31,6 @@ COMPUTING_SETTINGS = {
 def install() -> None:
     route(Init, "_zero_init_param", _partition_first)
     route(Init, "_convert_to_zero_parameters", _check_buffers_first)
-    route(Init, "_partition", _partition_again)
     route(keep_in_fp32, "tensors_to_keep_in_fp32", _never_upcast)
     route(engine_module, "init_autocast_params", _never_cast_in_transit)
 
@@ -178,16 +177,6 @@ def _partition_first(original: Method, init: Any, param: Any) -> None:
     _require_room(init, param)
     with swapper.threshold_times(_shrinkage(param)), on_every_rank(_group(init, param)):
         original(init, param)
-
-
-def _partition_again(
-    original: Method, init: Any, params: Sequence[Any], *args: Any, **kwargs: Any
-) -> None:
-    if kwargs.get("has_been_updated"):
-        for param in params:
-            if is_swapped(param) and is_gathered(param):
-                param.nvme_swapper.hold_for_writing(param)
-    original(init, params, *args, **kwargs)
 
 
 def _never_upcast(original: Method, *args: Any) -> Any:

@@ -12,7 +12,6 @@ import torch
 from deepspeed import get_accelerator
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
     AsyncPartitionedParameterSwapper,
-    PartitionedParamStatus,
 )
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
@@ -114,10 +113,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         return buffer[:numel]
 
     def _assign_buffer(self, param: Any) -> torch.Tensor:
-        """One from the pool, or a spare: a parameter keeps its buffer while it is gathered.
-
-        A persistent one gives it up while the all-gather may still read, so it takes a spare too.
-        """
+        """One from the pool, or a spare: a parameter keeps its buffer while it is gathered."""
         numel = self.param_id_to_numel[param.ds_id]
         if self.available_buffer_ids and numel <= self.elements_per_buffer and not param.ds_persist:
             _, (buffer,) = super()._allocate_and_return_buffers_for_swap_in([param])
@@ -172,6 +168,8 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
 
     def remove_partition_and_release_buffers(self, params: Sequence[Any]) -> None:
         for param in params:
+            if param.ds_status == partition_parameters.ZeroParamStatus.INFLIGHT:
+                continue  # DeepSpeed asks early for a persistent one, while the all-gather reads it
             swapper = param.nvme_swapper
             AsyncPartitionedParameterSwapper.remove_partition_and_release_buffers(swapper, [param])
             swapper.param_id_to_swap_buffer.pop(param.ds_id, None)
@@ -204,12 +202,6 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
     def discard_orphans(self) -> None:
         for orphan in self.id_to_path.keys() - self._owners.keys():
             Path(self.id_to_path.pop(orphan)).unlink(missing_ok=True)
-
-    def hold_for_writing(self, param: Any) -> None:
-        """DeepSpeed writes a changed parameter through its buffer, which it may have released."""
-        if param.ds_tensor.status == PartitionedParamStatus.NOT_AVAILABLE:
-            param.ds_tensor.data = self.get_buffer(param, param.ds_tensor.ds_numel)
-            param.ds_tensor.status = PartitionedParamStatus.AVAILABLE
 
 
 def _free(pool: torch.Tensor, *handles: Any) -> None:
