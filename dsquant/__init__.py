@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from dsquant import observers
 from dsquant.errors import DSQuantError
-from dsquant.optim import Adam, AdamW, AdEMAMix
+from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion
+from dsquant.optim.groups import parameter_groups
 from dsquant.optim.memory import memory_report
 from dsquant.tensors import QuantizedState, QuantizedWeight
 from dsquant.weights import dequantize_weights, quantize_weights
@@ -16,16 +17,19 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "SGD",
     "AdEMAMix",
     "Adam",
     "AdamW",
     "DSQuantError",
+    "Lion",
     "QuantizedState",
     "QuantizedWeight",
     "dequantize_weights",
     "load_model",
     "memory_report",
     "observers",
+    "parameter_groups",
     "quantize_weights",
     "save_model",
 ]

@@ -1,15 +1,18 @@
 """The kernels' entry points: tensors of any shape and stride in, contiguous work out."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from dsquant.errors import ConfigError
+from dsquant.kernels import paging
 from dsquant.kernels.backends import backend_for
 from dsquant.kernels.formats import Codec, Encoded, Layout
-from dsquant.kernels.jobs import CHUNK_ELEMENTS, Backend, Job, Variant, regions, views_of_span
+from dsquant.kernels.jobs import CHUNK_ELEMENTS, Job, Launch, Variant, regions
 from dsquant.kernels.rules import Rule, Scalars
+from dsquant.kernels.staging import Staged, gather
 
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -30,45 +33,50 @@ def dequantize(encoded: Encoded) -> torch.Tensor:
     return values
 
 
-def update(rule: Rule, scalars: Scalars, step_seed: int, jobs: Iterable[Job]) -> None:
-    """Decode, update and encode every job in place, with one launch per device and variant."""
-    batches: dict[tuple[torch.device, Variant], list[Job]] = defaultdict(list)
-    for job in jobs:
-        weight = job.weight
-        if weight.numel():
+def update(
+    rule: Rule, scalars: Scalars, step_seed: int, jobs: Sequence[Job], paged: bool = False
+) -> list[tuple[list[int], Launch]] | None:
+    """Decode, update and encode every job in place, with one launch per device and variant.
+
+    If launches did all the work, they are returned, each with the positions of its jobs.
+    """
+    batches: dict[tuple[torch.device, Variant], list[int]] = defaultdict(list)
+    for position, job in enumerate(jobs):
+        if job.weight.numel():
             codecs = tuple(moment.codec for moment in job.moments)
-            variant = Variant(rule, weight.dtype, job.grad.dtype, codecs, job.layout.block_size)
-            batches[weight.device, variant].append(job)
-    for (device, variant), batch in batches.items():
-        backend, contiguous = backend_for(device), []
-        for job in batch:
-            if job.weight.is_contiguous() and job.grad.is_contiguous():
-                contiguous.append(job)
-            else:
-                _update_strided(backend, variant, scalars, step_seed, job)
-        if contiguous:
-            backend.update(variant, scalars, step_seed, contiguous)
+            dtypes = job.weight.dtype, job.grad.dtype
+            variant = Variant(rule, *dtypes, codecs, job.layout.block_size, job.master_bits)
+            batches[job.weight.device, variant].append(position)
+    launches, repeatable = [], True
+    for (device, variant), positions in batches.items():
+        run = functools.partial(backend_for(device).update, variant, scalars, step_seed)
+        batch = [jobs[position] for position in positions]
+        if paged and paging.applies_to(device):
+            paging.stream(device, batch, run)
+            repeatable = False
+        elif launch := _update_in_place(batch, run):
+            launches.append((positions, launch))
+        else:
+            repeatable = False
+    return launches if repeatable else None
 
 
-def _update_strided(
-    backend: Backend, variant: Variant, scalars: Scalars, step_seed: int, job: Job
-) -> None:
-    """Pass the tensor through contiguous buffers of bounded size."""
-    for region in regions(job.layout, _chunk_elements(job.weight)):
-        span = region.span_in(job.layout)
-        weight, grad = _gather(job.weight, *span), _gather(job.grad, *span)
-        backend.update(variant, scalars, step_seed, [job.region(region, weight, grad)])
-        views = list(views_of_span(job.weight, *span))
-        for view, part in zip(views, weight.split([view.numel() for view in views]), strict=True):
-            view.copy_(part.view(view.shape))
+def _update_in_place(jobs: list[Job], run: Callable[[list[Job]], Launch | None]) -> Launch | None:
+    """Tensors that are not contiguous pass through buffers of bounded size."""
+    contiguous = []
+    for job in jobs:
+        if job.weight.is_contiguous() and job.grad.is_contiguous():
+            contiguous.append(job)
+            continue
+        for region in regions(job.layout, _chunk_elements(job.weight)):
+            with Staged() as staged:
+                run([staged.add(job, region)])
+    launch = run(contiguous) if contiguous else None
+    return launch if len(contiguous) == len(jobs) else None
 
 
 def _chunk_elements(tensor: torch.Tensor) -> int:
     return CHUNK_ELEMENTS if tensor.is_cpu else _GPU_CHUNK_ELEMENTS
-
-
-def _gather(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    return torch.cat([view.reshape(-1) for view in views_of_span(tensor, start, stop)])
 
 
 def _describe(layout: Layout) -> tuple[list[int], int, int]:
@@ -101,7 +109,7 @@ def _quantize(
             backend.quantize(values, out)
         else:
             for region in regions(layout, _chunk_elements(values)):
-                part = _gather(values, *region.span_in(layout))
+                part = gather(values, *region.span_in(layout))
                 backend.quantize(part.float(), out.region(region))
     return out.codes, out.scales
 

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +16,9 @@ from dsquant.errors import ConfigError
 BLOCK_SIZES = {8: 256, 4: 128}
 SMALLEST_BLOCK = 16
 LARGEST_BLOCK = 256
+
+# What a 16-bit weight needs beside it, by the bits of the master weight.
+CORRECTION_DTYPES = {24: torch.int8, 32: torch.int16}
 
 # Floors that keep subnormal floats, which are slow or flushed on some hardware, out of the codecs.
 SMALLEST_SIGNED_SCALE = 2.0**-100
@@ -151,6 +155,11 @@ class Encoded(NamedTuple):
     @classmethod
     def plain(cls, values: torch.Tensor, signed: bool, layout: Layout) -> "Encoded":
         return cls(FLOAT32[signed], layout, values, values)
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Encoded":
+        codes = change(self.codes)
+        scales = change(self.scales) if self.codec.quantized else codes
+        return Encoded(self.codec, self.layout, codes, scales)
 
     def narrow(self, dim: int, start: int, length: int) -> "Encoded":
         """A slice that shares memory. The layout must allow both cuts."""

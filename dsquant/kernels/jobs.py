@@ -1,6 +1,6 @@
 """The unit of work that backends take, and how to cut it into pieces of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -10,6 +10,11 @@ from dsquant.kernels.noise import MASK
 from dsquant.kernels.rules import Rule, Scalars
 
 CHUNK_ELEMENTS = 2**18
+GRAD_COLUMN = 6  # of Job.table_row()
+
+# An update that is ready to run, any number of times: launch(scalars, step seed, the gradients'
+# addresses). It holds addresses and no tensors.
+Launch = Callable[[Scalars, int, list[int]], None]
 
 
 class Job(NamedTuple):
@@ -21,6 +26,11 @@ class Job(NamedTuple):
     key: int  # 32 bits that set this tensor's noise apart from the others'
     origin: int  # global index of the first element
     row_stride: int  # growth of the global index from one row to the next
+    correction: torch.Tensor | None = None  # the master weight's further bits
+
+    @property
+    def master_bits(self) -> int:
+        return 16 + (0 if self.correction is None else 8 * self.correction.element_size())
 
     @property
     def layout(self) -> Layout:
@@ -31,6 +41,7 @@ class Job(NamedTuple):
         layout = self.layout
         row = [layout.rows, layout.cols, self.key, self.origin & MASK, self.row_stride & MASK]
         row += (self.weight.data_ptr(), self.grad.data_ptr())
+        row.append(0 if self.correction is None else self.correction.data_ptr())
         for moment in self.moments:
             row += (moment.codes.data_ptr(), moment.scales.data_ptr())
         return row
@@ -39,7 +50,16 @@ class Job(NamedTuple):
         """The job for `region` alone, given that part of the weight and the gradient."""
         origin = self.origin + region.row * self.row_stride + region.col
         moments = tuple(moment.region(region) for moment in self.moments)
-        return Job(weight, grad, moments, self.key, origin, self.row_stride)
+        correction = self.correction
+        if correction is not None:
+            correction = correction.view(-1)[slice(*region.span_in(self.layout))].view(weight.shape)
+        return Job(weight, grad, moments, self.key, origin, self.row_stride, correction)
+
+    def map_state(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Job":
+        return self._replace(
+            moments=tuple(moment.map(change) for moment in self.moments),
+            correction=None if self.correction is None else change(self.correction),
+        )
 
 
 class Variant(NamedTuple):
@@ -50,6 +70,7 @@ class Variant(NamedTuple):
     grad_dtype: torch.dtype
     codecs: tuple[Codec, ...]
     block_size: int
+    master_bits: int = 16
 
 
 class Backend(Protocol):
@@ -63,7 +84,8 @@ class Backend(Protocol):
 
     def update(
         self, variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]
-    ) -> None: ...
+    ) -> Launch | None:
+        """A backend that works on addresses returns the launch, for later steps."""
 
 
 def regions(layout: Layout, most_elements: int = CHUNK_ELEMENTS) -> Iterator[Region]:

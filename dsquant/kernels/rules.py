@@ -28,20 +28,22 @@ class Scalars(NamedTuple):
     """One step's coefficients, worked out in double precision and passed as float32."""
 
     grad_sign: float  # -1 to maximize
-    l2: float  # weight decay that joins the gradient
-    decay: float  # 1 - lr * decoupled weight decay
-    eps: float
-    rate1: float  # 1 - beta1
-    step1: float  # lr / (1 - beta1**t)
-    slack1: float  # what rounding may add to the first moment, per unit of the denominator
-    beta2: float
-    rate2: float  # 1 - beta2
-    unbias2: float  # 1 / sqrt(1 - beta2**t)
+    l2: float = 0.0  # weight decay that joins the gradient
+    decay: float = 1.0  # 1 - lr * decoupled weight decay
+    eps: float = 0.0
+    rate1: float = 0.0  # 1 - beta1
+    step1: float = 0.0  # the first moment's share of the step; in Adam, lr / (1 - beta1**t)
+    slack1: float = 0.0  # what rounding may add to the first moment, per unit of its yardstick
+    beta2: float = 0.0
+    rate2: float = 0.0  # 1 - beta2
+    unbias2: float = 0.0  # 1 / sqrt(1 - beta2**t)
     slack2: float = 0.0  # the unsigned codec needs no limit
     rate3: float = 0.0  # 1 - beta3(t)
     step3: float = 0.0  # lr * alpha(t)
     slack3: float = 0.0
     own_size3: float = 0.0  # the slow average's weight in the yardstick of its own slack
+    momentum: float = 0.0
+    grad_step: float = 0.0  # the gradient's own share of the step, with Nesterov momentum
 
 
 _ADAM_MOMENTS = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=False))
@@ -50,3 +52,5 @@ ADAMW = Rule("adamw", _ADAM_MOMENTS)
 ADAM = Rule("adam", _ADAM_MOMENTS)
 # At 4 bits the slow average's rounding noise piles up over its 10,000-step memory.
 ADEMAMIX = Rule("ademamix", (*_ADAM_MOMENTS, Moment("exp_avg_slow", signed=True, fewest_bits=8)))
+LION = Rule("lion", (Moment("exp_avg", signed=True),))
+SGD = Rule("sgd", (Moment("momentum_buffer", signed=True),))

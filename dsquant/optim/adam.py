@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from dsquant.config import AdamSettings, AdEMAMixSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.options import DEFAULT_BITS
 
 # Rounding the first moment may lengthen the next step by at most this many learning rates.
 # Less would cut into the wide levels of a steady gradient, and bias it.
@@ -19,8 +20,7 @@ def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.
     """The coefficients of AdamW's step number `step`, counted from 1."""
     beta1, beta2 = settings.betas[:2]
     return rules.Scalars(
-        grad_sign=-1.0 if settings.maximize else 1.0,
-        l2=0.0,
+        grad_sign=settings.grad_sign,
         decay=1 - settings.lr * settings.weight_decay,
         eps=settings.eps,
         rate1=1 - beta1,
@@ -35,7 +35,7 @@ def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.
 class Adam(QuantizedOptimizer[AdamSettings]):
     """`torch.optim.Adam` with its moments in `bits` bits: 4, 8 or 32, also per group.
 
-    `seed` selects the rounding noise. PyTorch's random state is not used.
+    `options` are those of every dsquant optimizer.
     """
 
     _schema = AdamSettings
@@ -49,17 +49,13 @@ class Adam(QuantizedOptimizer[AdamSettings]):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         *,
-        bits: int = 8,
-        seed: int = 0,
-        maximize: bool = False,
+        bits: int = DEFAULT_BITS,
         decoupled_weight_decay: bool = False,
-        **unknown: Any,
+        **options: Any,
     ) -> None:
-        defaults = dict(
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bits=bits, seed=seed
-        )
-        defaults.update(maximize=maximize, decoupled_weight_decay=decoupled_weight_decay)
-        super().__init__(params, defaults, unknown)
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bits=bits)
+        defaults.update(decoupled_weight_decay=decoupled_weight_decay)
+        super().__init__(params, defaults, options)
 
     def _update_rule(self, settings: AdamSettings, step: int) -> tuple[rules.Rule, rules.Scalars]:
         scalars = adam_scalars(settings, step)
@@ -71,10 +67,10 @@ class Adam(QuantizedOptimizer[AdamSettings]):
 class AdamW(Adam):
     """`torch.optim.AdamW` with its moments in `bits` bits: 4, 8 or 32, also per group.
 
-    `seed` selects the rounding noise. PyTorch's random state is not used.
+    `options` are those of every dsquant optimizer.
     """
 
-    _not_loaded = ("bits", "decoupled_weight_decay")
+    _not_loaded = ("bits", "master_bits", "decoupled_weight_decay")
 
     def __init__(
         self,
@@ -84,13 +80,9 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         *,
-        bits: int = 8,
-        seed: int = 0,
-        maximize: bool = False,
-        **unknown: Any,
+        bits: int = DEFAULT_BITS,
+        **options: Any,
     ) -> None:
-        defaults = dict(
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bits=bits, seed=seed
-        )
-        defaults.update(maximize=maximize, decoupled_weight_decay=True)
-        QuantizedOptimizer.__init__(self, params, defaults, unknown)
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bits=bits)
+        defaults.update(decoupled_weight_decay=True)
+        QuantizedOptimizer.__init__(self, params, defaults, options)

@@ -10,6 +10,7 @@ from dsquant.config import AdEMAMixSettings
 from dsquant.kernels import rules
 from dsquant.optim.adam import adam_scalars
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.options import DEFAULT_BITS
 
 # Rounding may add this share of the denominator, and of the average itself, to the slow average.
 # The first is small because an error stays for thousands of steps; the second spans a level.
@@ -37,14 +38,12 @@ class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         *,
-        bits: int = 8,
-        seed: int = 0,
-        maximize: bool = False,
-        **unknown: Any,
+        bits: int = DEFAULT_BITS,
+        **options: Any,
     ) -> None:
         defaults = dict(lr=lr, betas=betas, alpha=alpha, t_alpha=t_alpha, t_beta3=t_beta3, eps=eps)
-        defaults.update(weight_decay=weight_decay, bits=bits, seed=seed, maximize=maximize)
-        super().__init__(params, defaults, unknown)
+        defaults.update(weight_decay=weight_decay, bits=bits)
+        super().__init__(params, defaults, options)
 
     def _update_rule(
         self, settings: AdEMAMixSettings, step: int

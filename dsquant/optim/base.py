@@ -1,22 +1,25 @@
 """What all dsquant optimizers share: groups, the step, and state dicts."""
 
+import functools
+import operator
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
 from dsquant import config, kernels
-from dsquant.errors import CheckpointError, ConfigError, DSQuantError, UnsupportedError
+from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels import noise
 from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment, Rule, Scalars
-from dsquant.optim import flattened, moments
+from dsquant.optim import checks, flattened, fp32_weights, masters, options, release
 from dsquant.optim import state_dict as stored_state
-from dsquant.optim.placement import Placement, local, place
+from dsquant.optim.placement import Home, Placement, local, place
+from dsquant.optim.replay import Replay, run_jobs
+from dsquant.optim.storage import Storage
 
 Settings = TypeVar("Settings", bound=config.OptimizerSettings)
 State = dict[str, Any]
@@ -28,25 +31,54 @@ class Identity(NamedTuple):
 
 
 class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
-    """A subclass names its settings and its moments, and gives each step's coefficients."""
+    """A subclass names its settings and its moments, and gives each step's coefficients.
+
+    Every one takes the options `seed`, `maximize`, `master_bits`, `paged`, `gradient_release` and
+    `min_8bit_size`.
+    """
 
     _schema: type[Settings]
     _moments: ClassVar[tuple[Moment, ...]]
     # Settings that stay as constructed when a state dict has others.
-    _not_loaded: ClassVar[tuple[str, ...]] = ("bits",)
+    _not_loaded: ClassVar[tuple[str, ...]] = ("bits", "master_bits")
+    _default_bits: ClassVar[int] = 8
+    _implied: ClassVar[dict[str, Any]] = {}
+    _options = config.OptimizerOptions()  # also for optimizers that were pickled without any
 
-    def __init__(self, params: ParamsT, defaults: State, unknown: Mapping[str, Any]) -> None:
+    def __init_subclass__(cls, **implied: Any) -> None:
+        super().__init_subclass__()
+        cls._implied = cls._implied | implied
+
+    def __init__(self, params: ParamsT, defaults: State, given: Mapping[str, Any]) -> None:
         name = type(self).__name__
-        for key in unknown:
-            raise config.unknown_name("argument", key, defaults.keys() - {key}, name)
+        defaults, self._options = options.resolve(
+            name, defaults, given, self._implied, self._default_bits
+        )
         self._identities: dict[torch.Tensor, Identity] = {}
+        self._start_afresh()
         super().__init__(params, self._checked(defaults, name))
+
+    def _start_afresh(self) -> None:
+        """What cannot be pickled."""
+        self._replays: dict[tuple[Any, ...], Replay] = {}
+        self._release = release.Release(self) if self._options.gradient_release else None
 
     def _update_rule(self, settings: Settings, step: int) -> tuple[Rule, Scalars]:
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_identities": self._identities}
+        return {
+            **super().__getstate__(),
+            "_identities": self._identities,
+            "_options": self._options,
+        }
+
+    def __setstate__(self, state: State) -> None:
+        super().__setstate__(state)
+        if "_identities" in state:  # unpickled, since loading a state dict comes here too
+            self._start_afresh()
+            for number, group in enumerate(self.param_groups if self._release else ()):
+                self._release.watch(number, group["params"])  # type: ignore[union-attr]
 
     # Groups
 
@@ -54,15 +86,22 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         where = f"{type(self).__name__}, group {len(self.param_groups)}"
         super().add_param_group(param_group)
         group = self.param_groups.pop()
+        for key in group.keys() & options.KEYWORDS - self._schema.model_fields.keys() - {"amsgrad"}:
+            raise ConfigError(f"{where}: {key} is an argument of the optimizer, not a group's key")
         group.update(self._checked(group, where))
         if len(set(group["params"])) != len(group["params"]):
             raise ConfigError(f"{where}: a parameter is listed twice")
         for index, param in enumerate(group["params"]):
             if param.requires_grad:
-                _check_tensor(param, _name_of(group, len(self.param_groups), index))
-                place(param, self._moments, group["bits"])
+                name = checks.name_of(group, len(self.param_groups), index)
+                checks.check_tensor(param, name)
+                place(param, self._moments, group["bits"], smallest=self._options.min_8bit_size)
+                if self._release:
+                    release.check(param, name)
         for param in group["params"]:
             self._identity(param)
+        if self._release:
+            self._release.watch(len(self.param_groups), group["params"])
         self.param_groups.append(group)
 
     def _checked(self, group: State, where: str) -> State:
@@ -71,7 +110,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             config.refuse_near_miss(key, self._schema.model_fields, where)
         if group.get("amsgrad"):
             raise ConfigError(f"{where}: amsgrad is not supported")
-        settings = config.parse(self._schema, group, where).model_dump()
+        settings = config.parse(self._schema, group, where).model_dump(exclude_unset=True)
         # Schedulers fill a tensor in place.
         return {**settings, "lr": group["lr"]} if torch.is_tensor(group["lr"]) else settings
 
@@ -91,7 +130,20 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         self._identities[param] = Identity(noise.digest(*position), partitions)
 
     def _place(self, param: torch.Tensor, bits: int) -> Placement:
-        return place(param, self._moments, bits, self._identity(param).partitions)
+        partitions = self._identity(param).partitions
+        return place(param, self._moments, bits, partitions, self._options.min_8bit_size)
+
+    def _storage(self, param: torch.Tensor, settings: Settings) -> Storage:
+        home = Home(local(param).device)
+        if self._options.paged and home.device.type != "cpu":
+            home = Home(torch.device("cpu"), pinned=True)
+        dtype = masters.correction_dtype(param, settings.master_bits)
+        return Storage(self._moments, self._place(param, settings.bits), home, dtype)
+
+    def _each_parameter(self) -> Iterator[tuple[torch.Tensor, Settings]]:
+        for number, group in enumerate(self.param_groups):
+            settings = self._settings(group, number)
+            yield from ((param, settings) for param in group["params"])
 
     # The step
 
@@ -101,64 +153,102 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step()
+        if self._release:
+            self._release.finish()
+        batches: dict[Settings, list[torch.Tensor]] = defaultdict(list)
+        for number, group in enumerate(self.param_groups):
+            if group["params"]:
+                batches[self._settings(group, number)] += group["params"]
+        self._update(batches)
         return loss
 
     @torch._disable_dynamo  # the kernels take addresses, which cannot be traced
     @torch.no_grad()
-    def _step(self) -> None:
-        batches: dict[tuple[Settings, int], list[Job]] = defaultdict(list)
-        stepped: dict[torch.Tensor, State] = {}
-        for number, group in enumerate(self.param_groups):
-            if not group["params"]:
-                continue
-            settings = self._settings(group, number)
-            jobs_by_step: dict[int, list[Job]] = defaultdict(list)
-            for index, param in enumerate(group["params"]):
-                if param.grad is not None:
-                    name = _name_of(group, number, index)
-                    stepped[param], job = self._prepare(param, settings.bits, name)
-                    jobs_by_step[int(stepped[param]["step"].item()) + 1].append(job)
-            for step, jobs in jobs_by_step.items():
-                batches[settings, step] += jobs
-
-        for (settings, step), jobs in batches.items():
-            kernels.update(
-                *self._update_rule(settings, step), noise.digest(settings.seed, step), jobs
-            )
+    def _update(self, batches: Mapping[Settings, list[torch.Tensor]]) -> None:
+        runs, stepped = [], []
+        for settings, params in batches.items():
+            grads = list(map(operator.attrgetter("grad"), params))
+            if any(map(operator.is_, grads, [None] * len(grads))):
+                params = [param for param in params if param.grad is not None]
+                grads = [param.grad for param in params]
+            if params:
+                runs.append(self._plan(settings, params, grads))
+                stepped += params
+        for run in runs:
+            run()
         # Autograd must see the write, as it does for any in-place operator.
-        torch.autograd.graph.increment_version(list(stepped))
-        for param, state in stepped.items():
-            self.state[param].update(state)
-        if stepped:
-            torch._foreach_add_([state["step"] for state in stepped.values()], 1)
+        torch.autograd.graph.increment_version(stepped)
 
-    def _prepare(self, param: torch.Tensor, bits: int, name: str) -> tuple[State, Job]:
-        """The state to step, and the job that steps it. Nothing is changed yet."""
-        weight, grad = local(param), _local_gradient(param, name)
-        _check_tensor(weight, name)
-        placement, state = self._place(param, bits), self.state.get(param)
-        if not state:
-            state = {"step": stored_state.step_counter(0)}
-            for kind, codec in zip(self._moments, placement.codecs, strict=True):
-                state[kind.name] = moments.zeros(param, codec, placement)
-        encoded = self._encoded(state, placement, weight.device)
-        if encoded is None:  # `bits` was changed, or the state was assigned from outside
-            state = self._unpack(state, param, bits, f"the state of {name}")
-            encoded = self._encoded(state, placement, weight.device)
-            assert encoded is not None
-        key = state.get("noise_key", self._identity(param).noise_key)
-        job = Job(weight, grad, encoded, key & noise.MASK, placement.origin, placement.row_stride)
-        return {**state, "noise_key": key}, job
+    def _coefficients(self, settings: Settings, step: int) -> tuple[Scalars, int]:
+        return self._update_rule(settings, step)[1], noise.digest(settings.seed, step)
 
-    def _encoded(self, state: State, placement: Placement, device: torch.device) -> Any:
-        encoded = tuple(
-            moments.as_encoded(state[kind.name], codec, placement, device)
-            if torch.is_tensor(state.get(kind.name))
-            else None
-            for kind, codec in zip(self._moments, placement.codecs, strict=True)
+    def _plan(
+        self, settings: Settings, params: list[torch.Tensor], grads: list[Any]
+    ) -> Callable[[], None]:
+        """Check everything, change nothing, and return what updates `params`."""
+        rule, backend = (
+            self._update_rule(settings, 1)[0],
+            kernels.backend_for(local(params[0]).device),
         )
-        return encoded if torch.is_tensor(state.get("step")) and all(encoded) else None
+        key = (id(params[0]), rule.name, settings.bits, settings.master_bits, backend)
+        replay, coefficients = (
+            self._replays.get(key),
+            functools.partial(self._coefficients, settings),
+        )
+        if replay and replay.prepare(params, grads, list(map(self.state.get, params))):
+            return lambda: replay.run(coefficients)
+
+        states, jobs = zip(*(self._prepare(param, settings) for param in params), strict=True)
+
+        def run() -> None:
+            steps = [int(state["step"].item()) + 1 for state in states]
+            launches = run_jobs(rule, coefficients, jobs, steps, self._options.paged)
+            torch._foreach_add_([state["step"] for state in states], 1)
+            live = list(map(self._install, params, states))
+            self._replays.pop(key, None)
+            if launches and all(job.grad is local(g) for job, g in zip(jobs, grads, strict=True)):
+                self._replays[key] = Replay(params, live, launches)
+
+        return run
+
+    def _prepare(self, param: torch.Tensor, settings: Settings) -> tuple[State, Job]:
+        """The state to step, and the job that steps it. Nothing is changed yet."""
+        name = checks.Name(self.param_groups, param)
+        grad = checks.local_gradient(param, name)
+        checks.check_tensor(param, name)
+        return self._fitted(param, settings, grad)
+
+    def _fitted(self, param: torch.Tensor, settings: Settings, grad: Any) -> tuple[State, Job]:
+        storage = self._storage(param, settings)
+        state = self.state.get(param) or storage.new_state(param, self._identity(param).noise_key)
+        job = storage.job(state, local(param), grad)
+        if job is None:  # the bits were changed, or the state was assigned from outside
+            name = f"the state of {checks.Name(self.param_groups, param)}"
+            state = self._unpack(state, param, storage, name)
+            job = storage.job(state, local(param), grad)
+            assert job is not None
+        return state, job
+
+    def _current_state(self, param: torch.Tensor, settings: Settings) -> State:
+        """The live state, made or converted as the next step would."""
+        return self._install(param, self._fitted(param, settings, None)[0])
+
+    def _install(self, param: torch.Tensor, state: State) -> State:
+        live: State = self.state[param]
+        if state is not live:
+            live.clear()
+            live.update(state)
+        return live
+
+    # Master weights
+
+    def fp32_state_dict(self, model: torch.nn.Module) -> State:
+        """`model.state_dict()`, with this optimizer's parameters as float32 master weights."""
+        return fp32_weights.export(self, model)
+
+    def load_fp32_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
+        """`model.load_state_dict()`, keeping as much of each weight as `master_bits` can."""
+        fp32_weights.load(self, model, state_dict)
 
     # State dicts. Hooks pack and unpack them, so that a user's own hooks see the stored form.
 
@@ -212,8 +302,9 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             )
         groups = []
         for number, saved in enumerate(state_dict["param_groups"]):
-            ours = {key: self.param_groups[number][key] for key in self._schema.model_fields}
-            group = {**ours, **saved, **{key: ours[key] for key in self._not_loaded}}
+            live = self.param_groups[number]
+            ours = {key: live[key] for key in self._schema.model_fields if key in live}
+            group = ours | {key: saved[key] for key in saved if key not in self._not_loaded}
             try:
                 self._checked({**group, "lr": self._settings(group, number).lr}, f"group {number}")
             except ConfigError as error:
@@ -226,60 +317,16 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         if strays := saved.keys() - {key for group in groups for key in group["params"]}:
             raise CheckpointError(f"the state dict has state for {strays}, which is in no group")
         states = {}
-        for group, ours in zip(groups, self.param_groups, strict=True):
+        for number, (group, ours) in enumerate(zip(groups, self.param_groups, strict=True)):
+            settings = self._settings(group, number)
             for key, param in zip(group["params"], ours["params"], strict=True):
                 if saved.get(key):
-                    name = f"the saved parameter {key!r}"
-                    states[param] = self._unpack(saved[key], param, group["bits"], name)
+                    storage, name = self._storage(param, settings), f"the saved parameter {key!r}"
+                    states[param] = self._unpack(saved[key], param, storage, name)
         return states
 
-    def _unpack(self, saved: State, param: torch.Tensor, bits: int, name: str) -> State:
-        placement = self._place(param, bits)
-        state, converted = stored_state.unpack(saved, param, self._moments, placement, name)
-        if flattened.is_flattened(param):  # its state is always stored as floats
-            converted = {change for change in converted if change[0] != 32}
-        for before, after in converted:
-            warnings.warn(
-                f"{type(self).__name__} is converting {before}-bit optimizer state to {after} bits",
-                stacklevel=1,
-            )
+    def _unpack(self, saved: State, param: torch.Tensor, storage: Storage, name: str) -> State:
+        state, converted = stored_state.unpack(saved, param, storage, name)
+        for change in converted:
+            warnings.warn(f"{type(self).__name__} is converting {change}", stacklevel=1)
         return {"noise_key": self._identity(param).noise_key, **state}
-
-
-def _name_of(group: State, number: int, index: int) -> str:
-    names = group.get("param_names", ())
-    if len(names) == len(group["params"]):
-        return f"parameter {names[index]!r}"
-    return f"parameter {index} of group {number}"
-
-
-def _check_tensor(tensor: torch.Tensor, name: str) -> None:
-    """Kernels write through addresses, so the tensor must be ordinary memory."""
-    tensor = local(tensor)
-    if tensor.layout != torch.strided:
-        problem = f"is sparse ({tensor.layout}); for an Embedding, use sparse=False"
-    elif tensor.dtype not in kernels.WEIGHT_DTYPES:
-        problem = f"is {tensor.dtype}; float32, bfloat16 and float16 are supported"
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        problem = f"is a {type(tensor).__name__}; plain tensors and DTensors are supported"
-    else:
-        return
-    raise UnsupportedError(f"{name} {problem}")
-
-
-def _local_gradient(param: torch.Tensor, name: str) -> torch.Tensor:
-    grad = param.grad
-    assert grad is not None
-    if isinstance(grad, DTensor) and isinstance(param, DTensor):
-        if grad.placements != param.placements:  # a partial sum, under sequence parallelism
-            grad = grad.redistribute(placements=param.placements)
-        grad = grad._local_tensor
-        grad = grad.wait() if hasattr(grad, "wait") else grad
-    _check_tensor(grad, f"the gradient of {name}")
-    weight = local(param)
-    if (grad.shape, grad.device) != (weight.shape, weight.device):
-        raise DSQuantError(
-            f"{name} is {tuple(weight.shape)} on {weight.device}, and its gradient "
-            f"{tuple(grad.shape)} on {grad.device}"
-        )
-    return grad.resolve_neg()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dsquant.errors import ConfigError
+from dsquant.optim import masters, release
 from dsquant.optim.placement import local
 from dsquant.tensors import QuantizedState
 
@@ -21,10 +22,12 @@ class MemoryReport:
     float32_state: int  # what the same moments would take in float32
     weights: int
     gradients: int
+    corrections: int = 0  # of master_bits
+    swapped: int = 0  # the part of the state that is on NVMe
 
     @property
     def state(self) -> int:
-        return self.codes + self.scales + self.unquantized
+        return self.codes + self.scales + self.unquantized + self.corrections
 
     @property
     def bytes_per_parameter(self) -> float:
@@ -36,7 +39,9 @@ class MemoryReport:
             "state: codes": self.codes,
             "state: scales": self.scales,
             "state: unquantized": self.unquantized,
+            **({"state: master corrections": self.corrections} if self.corrections else {}),
             "state: total": self.state,
+            **({"state: on NVMe": self.swapped} if self.swapped else {}),
             "state in float32": self.float32_state,
             "weights": self.weights,
             "gradients": self.gradients,
@@ -56,24 +61,40 @@ def memory_report(optimizer: Any) -> MemoryReport:
     if not isinstance(inner, torch.optim.Optimizer):
         raise ConfigError(f"memory_report needs an optimizer, not a {type(optimizer).__name__}")
 
-    parameters = codes = scales = unquantized = elements = 0
-    for param, state in inner.state.items():
-        shards = [local(value) for key, value in state.items() if key != "step"]
-        shards = [shard for shard in shards if torch.is_tensor(shard)]
-        parameters += local(param).numel() if shards else 0
-        for shard in shards:
-            elements += shard.numel()
+    parameters = codes = scales = unquantized = elements = corrections = swapped = 0
+    for state in inner.state.values():
+        shards = {key: local(value) for key, value in state.items() if key != "step"}
+        shards = {key: shard for key, shard in shards.items() if torch.is_tensor(shard)}
+        parameters += max((shard.numel() for shard in shards.values()), default=0)
+        for key, shard in shards.items():
+            size = shard.nbytes
+            elements += shard.numel() * (key != masters.KEY)
             if isinstance(shard, QuantizedState):
                 codes += shard.codes.nbytes
                 scales += shard.scales.nbytes
+                size = shard.codes.nbytes + shard.scales.nbytes
+            elif key == masters.KEY:
+                corrections += size
             else:
-                unquantized += shard.nbytes
+                unquantized += size
+            swapped += size * shard.is_meta
     # ZeRO-3 keeps its groups empty between steps.
     params = {*inner.state, *(param for group in inner.param_groups for param in group["params"])}
     weights = sum(local(param).nbytes for param in params)
     grads = [local(param.grad) for param in params if param.grad is not None]
+    grads = [grad for grad in grads if not release.is_released(grad)]
     gradients = sum((grad._values() if grad.is_sparse else grad).nbytes for grad in grads)
-    return MemoryReport(parameters, codes, scales, unquantized, 4 * elements, weights, gradients)
+    return MemoryReport(
+        parameters,
+        codes,
+        scales,
+        unquantized,
+        4 * elements,
+        weights,
+        gradients,
+        corrections,
+        swapped,
+    )
 
 
 def format_bytes(count: float) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from dsquant import kernels
-from dsquant.kernels.formats import Codec, Encoded
-from dsquant.optim.placement import Placement, distribute_like, local
+from dsquant.kernels.formats import Codec, Encoded, Layout
+from dsquant.optim.placement import Home, distribute_like, local
 from dsquant.tensors import QuantizedState
 
 
@@ -16,19 +16,16 @@ def wrap(param: torch.Tensor, encoded: Encoded) -> Any:
     return distribute_like(param, shard, tuple(param.shape))
 
 
-def zeros(param: torch.Tensor, codec: Codec, placement: Placement) -> Any:
-    layout, device = placement.layout, local(param).device
-    if codec.quantized:
-        return wrap(param, Encoded.zeros(codec, layout, device))
-    values = torch.zeros(layout.shape, dtype=torch.float32, device=device)
-    return wrap(param, Encoded.plain(values, codec.signed, layout))
+def zeros(codec: Codec, layout: Layout, home: Home) -> Encoded:
+    if not codec.quantized:
+        return Encoded.plain(home.zeros(layout.shape, torch.float32), codec.signed, layout)
+    codes = home.zeros(layout.codes_shape(codec), torch.uint8)
+    return Encoded(codec, layout, codes, home.zeros(layout.scales_shape(codec), torch.float32))
 
 
-def as_encoded(
-    moment: torch.Tensor, codec: Codec, placement: Placement, device: torch.device
-) -> Encoded | None:
+def as_encoded(moment: Any, codec: Codec, layout: Layout, home: Home) -> Encoded | None:
     """The moment's own tensors, if they are just what a kernel will assume."""
-    shard, layout = local(moment), placement.layout
+    shard = local(moment)
     if type(shard) is QuantizedState:
         encoded = shard.encoded
         fits = encoded.codec == codec and encoded.layout == layout and shard.is_whole
@@ -36,22 +33,17 @@ def as_encoded(
         encoded = Encoded.plain(shard, codec.signed, layout)
         fits = type(shard) is torch.Tensor and shard.dtype == torch.float32
         fits = fits and not codec.quantized and shard.shape == layout.shape
-    in_place = encoded.codes.is_contiguous() and encoded.scales.is_contiguous()
-    return encoded if fits and in_place and encoded.codes.device == device else None
+    return encoded if fits and home.holds(encoded.codes) and home.holds(encoded.scales) else None
 
 
-def recode(
-    shard: torch.Tensor, codec: Codec, placement: Placement, device: torch.device
-) -> Encoded:
+def recode(shard: torch.Tensor, codec: Codec, layout: Layout, home: Home) -> Encoded:
     """A copy of a local shard in the given format. Equal formats keep their bytes."""
-    layout = placement.layout
+    encoded = zeros(codec, layout, home)
     if codec.quantized:
-        state = QuantizedState(Encoded.zeros(codec, layout, device))
-        state.copy_(shard)
-        return state.encoded
-    values = torch.empty(layout.shape, dtype=torch.float32, device=device).copy_(shard)
-    kernels.check_encodable(values, codec.signed)
-    return Encoded.plain(values, codec.signed, layout)
+        QuantizedState(encoded).copy_(shard)
+    else:
+        kernels.check_encodable(encoded.codes.copy_(shard), codec.signed)
+    return encoded
 
 
 def bits_of(moment: torch.Tensor) -> int:

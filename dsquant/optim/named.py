@@ -8,6 +8,7 @@ import torch
 
 from dsquant import config, optim
 from dsquant.errors import ConfigError
+from dsquant.optim import groups, options
 from dsquant.optim.base import QuantizedOptimizer
 
 CLASSES: dict[str, type[QuantizedOptimizer[Any]]] = {
@@ -21,8 +22,27 @@ def is_ours(name: object) -> bool:
     return isinstance(name, str) and name.lower().startswith("dsq")
 
 
-def build(block: Mapping[str, Any], parameters: Iterable[Any]) -> QuantizedOptimizer[Any]:
-    """The optimizer that a config's "optimizer" block describes."""
+def build(
+    block: Mapping[str, Any], parameters: Iterable[Any], model: torch.nn.Module | None = None
+) -> QuantizedOptimizer[Any]:
+    """The optimizer that a config's "optimizer" block describes. Its "groups" need the model."""
+    cls, settings, patterns = _read(block)
+    if patterns is not None:
+        if model is None:
+            raise ConfigError("optimizer.params.groups cannot be used here")
+        parameters = groups.split_groups(model, parameters, **patterns.model_dump())
+    return cls(parameters, **settings)
+
+
+def check(block: Mapping[str, Any]) -> None:
+    """Raise what `build` would, as far as that needs no model."""
+    cls, settings, _ = _read(block)
+    cls([torch.zeros(0)], **settings)
+
+
+def _read(
+    block: Mapping[str, Any],
+) -> tuple[type[QuantizedOptimizer[Any]], dict[str, Any], config.GroupPatterns | None]:
     for key in block:
         if key not in _BLOCK_KEYS:
             if key in config.OptimizerSettings.model_fields:
@@ -34,12 +54,22 @@ def build(block: Mapping[str, Any], parameters: Iterable[Any]) -> QuantizedOptim
         raise config.unknown_name("type", name, CLASSES, "optimizer")
     if not isinstance(settings, Mapping):
         raise ConfigError(f"optimizer.params should be an object, not {settings!r}")
-    known = inspect.signature(cls).parameters.keys() - {"params", "unknown"}
+    known = {*inspect.signature(cls).parameters, *options.KEYWORDS, "groups"} - {
+        "params",
+        "options",
+    }
     for key in settings.keys() - known:
         raise config.unknown_name("key", key, known, "optimizer.params")
-    return cls(parameters, **settings)
+    settings = dict(settings)
+    return cls, settings, _patterns(settings.pop("groups", None))
 
 
-def check(block: Mapping[str, Any]) -> None:
-    """Raise what `build` would."""
-    build(block, [torch.zeros(0)])
+def _patterns(value: Any) -> config.GroupPatterns | None:
+    if value is None or value is False:
+        return None
+    where, value = "optimizer.params.groups", {} if value is True else value
+    if not isinstance(value, Mapping):
+        raise ConfigError(f'{where} should be true, or such as {{"float32": ["Embedding"]}}')
+    for key in value.keys() - config.GroupPatterns.model_fields:
+        raise config.unknown_name("key", key, config.GroupPatterns.model_fields, where)
+    return config.parse(config.GroupPatterns, value, where)

@@ -7,16 +7,21 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dsquant.errors import CheckpointError
+from dsquant.kernels.rules import Moment
 from dsquant.optim.placement import distribute_like, local
 
 _BITSANDBYTES_NEST = "__bnb_optimizer_quant_state__"
 _BITSANDBYTES_BLOCK = 256
 
 
-def translate(saved: Mapping[str, Any], shape: torch.Size, name: str) -> Mapping[str, Any]:
-    """One parameter's state under our keys. Ours and PyTorch's come back as they are."""
+def translate(
+    saved: Mapping[str, Any], kinds: tuple[Moment, ...], shape: torch.Size, name: str
+) -> Mapping[str, Any]:
+    """One parameter's state under our keys. Ours and PyTorch's Adam's come back as they are."""
+    if list(saved) == [kind.name for kind in kinds] and len(kinds) == 1:
+        return {**saved, "step": 1}  # other SGDs and Lions count no steps
     if _BITSANDBYTES_NEST in saved or "state1" in saved:
-        state = _from_bitsandbytes(saved, shape, name)
+        state = _from_bitsandbytes(saved, kinds, shape, name)
     elif any(map(_is_torchao, saved.values())):
         state = {key: _from_torchao(value) for key, value in saved.items()}
     else:
@@ -39,9 +44,14 @@ def _from_torchao(value: Any) -> Any:
     return distribute_like(value, values, value.shape) if isinstance(value, DTensor) else values
 
 
-def _from_bitsandbytes(saved: Mapping[str, Any], shape: torch.Size, name: str) -> dict[str, Any]:
+def _from_bitsandbytes(
+    saved: Mapping[str, Any], kinds: tuple[Moment, ...], shape: torch.Size, name: str
+) -> dict[str, Any]:
     state = {**saved, **saved.get(_BITSANDBYTES_NEST, {})}
     state.pop(_BITSANDBYTES_NEST, None)
+    if len(kinds) == 1 and "state1" in state and "state2" not in state:
+        moment = _decode(state, 1, 1, name)
+        return {**state, kinds[0].name: moment}
     if "state1" not in state or "state2" not in state:
         raise CheckpointError(f"{name} is from bitsandbytes, but lacks state1 or state2")
     stacked = state["state1"].shape == (2, *shape)  # AdEMAMix's two averages

@@ -6,18 +6,19 @@ checkpoints do not depend on the world size.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from dsquant.config import SMALLEST_QUANTIZED
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.formats import BLOCK_SIZES, LARGEST_BLOCK, SMALLEST_BLOCK, Codec, Layout
 from dsquant.kernels.rules import Moment
 from dsquant.optim import flattened
-
-SMALLEST_QUANTIZED = 4096
 
 
 class Placement(NamedTuple):
@@ -28,6 +29,19 @@ class Placement(NamedTuple):
     row_stride: int
 
 
+class Home(NamedTuple):
+    """Where a parameter's state lives."""
+
+    device: torch.device
+    pinned: bool = False
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device, pin_memory=self.pinned)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self.device and tensor.is_contiguous()
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
@@ -36,29 +50,30 @@ def distribute_like(param: torch.Tensor, shard: torch.Tensor, shape: tuple[int, 
     """`shard` as this rank's part of a tensor of `shape` that is sharded as `param` is."""
     if not isinstance(param, DTensor):
         return shard
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(
-        shard, param.device_mesh, param.placements, shape=torch.Size(shape), stride=stride
-    )
+    # DTensor.from_local would move offloaded or paged state to the mesh's device.
+    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), shard.dtype)
+    spec = DTensorSpec(param.device_mesh, param.placements, meta)
+    return DTensor(shard, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
 
 
 def place(
-    param: torch.Tensor, moments: tuple[Moment, ...], bits: int, partitions: int = 1
+    param: torch.Tensor,
+    moments: tuple[Moment, ...],
+    bits: int,
+    partitions: int = 1,
+    smallest: int = SMALLEST_QUANTIZED,
 ) -> Placement:
     """`partitions` is the number of ranks over which an engine has cut a flat parameter."""
+    flat = flattened.is_flattened(param)
+    if (flattened.whole_size(param) if flat else param.numel() * partitions) < smallest:
+        bits = 32
     if isinstance(param, DTensor):
         return _place_shard(param._spec, moments, bits)
-    if flattened.is_flattened(param):
-        return _place_whole(param.shape, moments, bits, flattened.whole_size(param))
-    return _place_whole(param.shape, moments, bits, param.numel() * partitions)
+    return _place_whole(param.shape, moments, bits)
 
 
 @functools.lru_cache(maxsize=4096)
-def _place_whole(
-    shape: torch.Size, moments: tuple[Moment, ...], bits: int, whole_size: int
-) -> Placement:
-    if whole_size < SMALLEST_QUANTIZED:
-        bits = 32
+def _place_whole(shape: torch.Size, moments: tuple[Moment, ...], bits: int) -> Placement:
     layout = Layout.of(tuple(shape), BLOCK_SIZES.get(bits, LARGEST_BLOCK))
     return Placement(tuple(m.codec(bits) for m in moments), layout, layout, 0, layout.cols)
 
@@ -70,7 +85,7 @@ def _place_shard(spec: Any, moments: tuple[Moment, ...], bits: int) -> Placement
         raise UnsupportedError(f"a parameter of shape {shape} is placed as {spec.placements}")
     # The shards of a vector would cut blocks.
     bits = bits if len(shape) > 1 else 32
-    codecs, _, whole, _, _ = _place_whole(spec.shape, moments, bits, math.prod(shape))
+    codecs, _, whole, _, _ = _place_whole(spec.shape, moments, bits)
 
     pieces = [1] * len(shape)
     for placement, ranks in zip(spec.placements, spec.mesh.shape, strict=True):

@@ -8,16 +8,19 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 from dsquant.errors import CheckpointError, ConfigError
-from dsquant.kernels.formats import Encoded, Layout
-from dsquant.kernels.rules import Moment
-from dsquant.optim import moments, peers
+from dsquant.kernels.formats import CORRECTION_DTYPES, Encoded, Layout
+from dsquant.optim import flattened, masters, moments, peers
 from dsquant.optim.placement import Placement, distribute_like, local
+from dsquant.optim.storage import Storage, step_counter
 from dsquant.tensors import QuantizedState, stored
 
 
 def pack(state: Mapping[str, Any]) -> dict[str, Any]:
     """Quantized moments become dicts of plain tensors, which share the live state's memory."""
-    return {key: _pack_moment(value) for key, value in state.items()}
+    return {
+        key: masters.pack(value) if key == masters.KEY else _pack_moment(value)
+        for key, value in state.items()
+    }
 
 
 def as_floats(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,16 +28,13 @@ def as_floats(state: Mapping[str, Any]) -> dict[str, Any]:
 
     They are decoded into host memory, since the device may have no room for them.
     """
-    return {
-        key: value.dequantize().cpu() if isinstance(value, QuantizedState) else value
-        for key, value in state.items()
-        if key != "noise_key"
-    }
-
-
-def step_counter(step: int) -> torch.Tensor:
-    """A tensor, as in PyTorch, so that loading in place restores it with the moments."""
-    return torch.tensor(step, dtype=torch.float64, device="cpu")
+    floats = {key: value for key, value in state.items() if key != "noise_key"}
+    for key, value in floats.items():
+        if isinstance(value, QuantizedState):
+            floats[key] = value.dequantize().cpu()
+        elif key == masters.KEY:
+            floats[key] = masters.as_floats(value.cpu())
+    return floats
 
 
 def shares_memory(saved: Any, live: Mapping[torch.Tensor, Mapping[str, Any]]) -> bool:
@@ -61,16 +61,16 @@ def _pack_moment(moment: Any) -> Any:
 def unpack(
     saved: Mapping[str, Any],
     param: torch.Tensor,
-    kinds: tuple[Moment, ...],
-    placement: Placement,
+    storage: Storage,
     name: str,
-) -> tuple[dict[str, Any], set[tuple[int, int]]]:
-    """New live state in `placement`'s format, and the (from, to) bits of what was converted."""
-    saved = peers.translate(saved, param.shape, name)
+) -> tuple[dict[str, Any], set[str]]:
+    """New live state as `storage` says, and a description of each conversion that this took."""
+    kinds, placement, home, _ = storage
+    saved = peers.translate(saved, kinds, param.shape, name)
     needed = {"step", *(kind.name for kind in kinds)}
     if missing := needed - saved.keys():
         raise CheckpointError(f"{name} lacks {sorted(missing)}; it has {sorted(saved)}")
-    if extra := saved.keys() - needed - {"noise_key"}:
+    if extra := saved.keys() - needed - {"noise_key", masters.KEY}:
         raise CheckpointError(f"{name} holds {sorted(extra)}, which this optimizer would drop")
     state: dict[str, Any] = {
         key: _counter(saved[key], f"{key} of {name}")
@@ -83,13 +83,35 @@ def unpack(
         moment_name = f"{kind.name} of {name}"
         shard = _local_shard(saved[kind.name], param, placement, moment_name)
         try:
-            encoded = moments.recode(shard, codec, placement, local(param).device)
+            encoded = moments.recode(shard, codec, placement.layout, home)
         except ConfigError as error:
             raise CheckpointError(f"{moment_name}: {error}") from error
         state[kind.name] = moments.wrap(param, encoded)
-        if moments.bits_of(shard) != codec.bits:
-            converted.add((moments.bits_of(shard), codec.bits))
+        before = moments.bits_of(shard)
+        # FSDP1's state is always stored as floats.
+        if before != codec.bits and not (before == 32 and flattened.is_flattened(param)):
+            converted.add(f"{before}-bit optimizer state to {codec.bits} bits")
+
+    correction = storage.new_correction()
+    if correction is not None:
+        state[masters.KEY] = distribute_like(param, correction, tuple(param.shape))
+    if masters.KEY in saved:
+        its_name = f"{masters.KEY} of {name}"
+        shard = _local_correction(saved[masters.KEY], param, its_name)
+        if correction is None:
+            converted.add("master weights to the weights' own bits, without their corrections")
+        else:
+            correction.copy_(masters.recode(shard, correction.dtype, its_name))
+            if (shard.dtype, correction.dtype) == (torch.int16, torch.int8):
+                converted.add("32-bit master weights to 24 bits")
     return state, converted
+
+
+def _local_correction(saved: Any, param: torch.Tensor, name: str) -> torch.Tensor:
+    if torch.is_tensor(saved) and saved.dtype in CORRECTION_DTYPES.values():  # live state
+        saved = masters.pack(saved)
+    stored_form = masters.stored_tensor(saved, param.shape, name)
+    return masters.from_stored(_shard_like(stored_form, param, name))
 
 
 def _counter(value: Any, name: str) -> int:

@@ -69,14 +69,14 @@ def wrap(kind, dtype=torch.float32):
     return model
 
 
-def start(kind, name="AdamW", bits=8, dtype=torch.float32):
+def start(kind, name="AdamW", bits=8, dtype=torch.float32, options=None):
     model = wrap(kind, dtype)
     cls = (
         torch.optim.AdamW
         if name == "torch"
         else functools.partial(getattr(dsquant, name), bits=bits)
     )
-    return model, cls(model.parameters(), lr=0.003)
+    return model, cls(model.parameters(), lr=0.003, **options or {})
 
 
 def train(model, optimizer, steps, kind=""):
@@ -105,6 +105,7 @@ def feed(model, optimizer, steps):
 
 
 def whole(tensor):
+    tensor = tensor.int() if tensor.dtype == torch.int16 else tensor  # which gloo lacks
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import dsquant
 from dsquant import DSQuantError, QuantizedState
 from dsquant.optim.placement import local
-from tests.engines.fsdp_jobs import feed, gathered, mesh, start, train
+from tests.engines.fsdp_jobs import feed, gathered, mesh, start, train, whole
 from tests.support import assert_identical
 
 pytestmark = pytest.mark.slow
@@ -27,6 +27,7 @@ VARIANTS = [
     ("AdamW", 8, torch.float32),
     ("Adam", 4, torch.float16),
     ("AdEMAMix", 4, torch.bfloat16),
+    ("Lion", 8, torch.bfloat16, {"master_bits": 24}),
 ]
 
 
@@ -136,6 +137,57 @@ def test_columns_that_no_block_fits_are_refused_at_set_up(ranks):
     ranks(2).run(cut_columns)
 
 
+def with_and_without_release(kind):
+    runs = []
+    for release in (True, False):
+        model, optimizer = start(kind, options={"gradient_release": release})
+        train(model, optimizer, range(3), kind)
+        runs.append(gathered(model, optimizer))
+    assert_identical(*runs)
+
+    model, optimizer = start(kind, options={"gradient_release": True})
+    model(torch.ones(4, 101)).backward()
+    assert len(optimizer.state) == 9
+    assert dsquant.memory_report(optimizer).gradients == 0
+    with pytest.raises(DSQuantError, match="clipping by the global norm"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(DSQuantError, match="second backward pass"):
+        model(torch.ones(4, 101)).backward()
+
+
+@pytest.mark.parametrize("kind", ["fsdp2", "hsdp mixed", "fsdp2 offload", "tp"])
+def test_gradient_release_under_fsdp2_changes_no_bit(ranks, kind):
+    ranks(4).run(with_and_without_release, kind)
+
+
+def refuses_release():
+    for kind in ("ddp", "fsdp1", "fsdp1 orig"):
+        with pytest.raises(DSQuantError, match="in one process and under FSDP2"):
+            start(kind, options={"gradient_release": True})
+
+
+def test_gradient_release_is_refused_where_hooks_run_before_the_reduction(ranks):
+    ranks(2).run(refuses_release)
+
+
+def offloaded_from_another_device():
+    model, optimizer = start("fsdp2 offload")
+    train(model, optimizer, range(1))
+    expected, optimizer = gathered(model, optimizer), None
+    model, optimizer = start("fsdp2 offload")
+    model(torch.randn(4, 101, generator=torch.manual_seed(dist.get_rank()))).backward()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mesh(2), "_device_type", "meta")  # as a GPU's mesh is to offloaded shards
+        assert model.experts.device_mesh.device_type == "meta"
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_identical(gathered(model, optimizer), expected)
+
+
+def test_state_stays_with_an_offloaded_shard(ranks):
+    ranks(2).run(offloaded_from_another_device)
+
+
 # Checkpoints
 
 
@@ -206,8 +258,8 @@ def through_fsdp1s_own_dicts(old, new, folder):
     new[1].load_state_dict(wrapper.optim_state_dict_to_load(*new, via_file(state, folder)))
 
 
-def resumes(kind, route, folder):
-    old, new = start(kind, "AdEMAMix", 4), start(kind, "AdEMAMix", 4)
+def resumes(kind, route, folder, variant=("AdEMAMix", 4)):
+    old, new = start(kind, *variant), start(kind, *variant)
     train(*old, range(3), kind)
     route(old, new, folder)
     assert_identical(gathered(*new), gathered(*old))
@@ -241,6 +293,33 @@ def test_every_route_resumes_bit_for_bit(ranks, tmp_path, count, kind, route):
     ranks(count).run(resumes, kind, route, str(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("count", "kind", "route"),
+    [
+        (4, "fsdp2", through_flat_dcp),
+        (4, "hsdp", through_rank_0),
+        (4, "tp", through_async_dcp),
+        (3, "fsdp1", through_dcp),
+        (3, "fsdp1 orig mesh", through_full_dict),
+    ],
+)
+def test_master_corrections_resume_bit_for_bit(ranks, tmp_path, count, kind, route):
+    variant = ("SGD", 8, torch.bfloat16, {"master_bits": 32 if count == 4 else 24})
+    ranks(count).run(resumes, kind, route, str(tmp_path), variant)
+
+
+def float32_weights():
+    model, optimizer = start("fsdp2", "AdamW", 8, torch.bfloat16, {"master_bits": 32})
+    original = start("fsdp2")[0].state_dict()
+    optimizer.load_fp32_state_dict(model, original)
+    exported = optimizer.fp32_state_dict(model)
+    assert_identical(*({key: whole(t) for key, t in s.items()} for s in (exported, original)))
+
+
+def test_float32_weights_go_in_and_out_of_shards(ranks):
+    ranks(4).run(float32_weights)
+
+
 def save_and_continue(kind, variant, folder):
     model, optimizer = start(kind, *variant)
     feed(model, optimizer, range(3))
@@ -256,7 +335,7 @@ def load_and_continue(kind, variant, folder):
     return gathered(model, optimizer)
 
 
-@pytest.mark.parametrize("variant", [VARIANTS[0], VARIANTS[2]])
+@pytest.mark.parametrize("variant", [VARIANTS[0], *VARIANTS[2:]])
 def test_fsdp2_resumes_bit_for_bit_at_other_world_sizes_from_compact_files(
     ranks, tmp_path, variant
 ):
@@ -268,7 +347,7 @@ def test_fsdp2_resumes_bit_for_bit_at_other_world_sizes_from_compact_files(
     stored = sum(
         entry.size.numel() * entry.properties.dtype.itemsize
         for key, entry in entries.items()
-        if ".exp_avg" in key and hasattr(entry, "size")
+        if (".exp_avg" in key or "correction" in key) and hasattr(entry, "size")
     )
     assert stored == sum(report.state for _, report in results)
 

@@ -17,21 +17,24 @@ from dsquant.kernels.jobs import Job, views_of_span
 from tests.support import TRITON, assert_identical, backend, floats, parameters, snapshot, train
 
 VARIANTS = [
-    (dsquant.AdamW, 8, torch.float32),
-    (dsquant.AdamW, 4, torch.float32),
-    (dsquant.AdamW, 8, torch.bfloat16),
-    (dsquant.Adam, 4, torch.float16),
-    (dsquant.Adam, 32, torch.float32),
-    (dsquant.AdEMAMix, 8, torch.float16),
-    (dsquant.AdEMAMix, 4, torch.bfloat16),
+    (dsquant.AdamW, 8, torch.float32, 16),
+    (dsquant.AdamW, 4, torch.float32, 16),
+    (dsquant.AdamW, 8, torch.bfloat16, 24),
+    (dsquant.Adam, 4, torch.float16, 16),
+    (dsquant.Adam, 32, torch.float16, 32),
+    (dsquant.AdEMAMix, 8, torch.float16, 24),
+    (dsquant.AdEMAMix, 4, torch.bfloat16, 16),
+    (dsquant.Lion, 8, torch.bfloat16, 32),
+    (dsquant.SGD, 4, torch.float32, 16),
 ]
 SHAPES = [(), (0, 5), (77,), (4097,), (4352,), (33, 129), (9, 512), (700, 7), (9, 51, 3, 3)]
 compiled = pytest.mark.parametrize("device", ["cpu", TRITON], indirect=True)
 
 
-def hostile_run(cls, bits, dtype, shapes, seed, device):
+def hostile_run(cls, bits, dtype, master_bits, shapes, seed, device):
     params = parameters(*shapes, dtype=dtype, device=device, seed=seed)
-    optimizer = cls(params, lr=0.01, weight_decay=0.1, bits=bits, seed=seed, maximize=seed % 2 == 1)
+    options = dict(bits=bits, master_bits=master_bits, seed=seed, maximize=seed % 2 == 1)
+    optimizer = cls(params, lr=0.01 / 10 ** (seed % 3 * 3), weight_decay=0.1, **options)
     generator = torch.Generator().manual_seed(seed)
     for param in params:  # down to float16's subnormals
         param.data *= 10 ** -(7 * torch.rand(param.shape, generator=generator)).to(param)
@@ -49,14 +52,14 @@ def hostile_run(cls, bits, dtype, shapes, seed, device):
 
 
 @compiled
-@pytest.mark.parametrize(("cls", "bits", "dtype"), VARIANTS)
+@pytest.mark.parametrize(("cls", "bits", "dtype", "master_bits"), VARIANTS)
 @settings(max_examples=3)
 @given(extra=st.lists(st.sampled_from(SHAPES), max_size=2), seed=st.integers(1, 10**6))
-def test_backends_agree_with_the_reference(device, cls, bits, dtype, extra, seed):
+def test_backends_agree_with_the_reference(device, cls, bits, dtype, master_bits, extra, seed):
     shapes = [SHAPES[3 + seed % 6], *extra][: 2 if os.environ["DSQUANT_BACKEND"] == "triton" else 3]
-    actual = hostile_run(cls, bits, dtype, shapes, seed, device)
+    actual = hostile_run(cls, bits, dtype, master_bits, shapes, seed, device)
     with backend("reference"):
-        expected = hostile_run(cls, bits, dtype, shapes, seed, "cpu")
+        expected = hostile_run(cls, bits, dtype, master_bits, shapes, seed, "cpu")
     if device.type == "cpu":
         assert_identical(snapshot(actual), snapshot(expected))
         return
@@ -101,7 +104,8 @@ def test_strides_change_nothing(shape, arrange, bits):
     for layout in (arrange, torch.clone):
         values, grad = parameters(shape, shape, dtype=torch.bfloat16)
         param = torch.nn.Parameter(layout(values.detach()))
-        param.grad, optimizer = layout(grad.detach()), dsquant.AdamW([param], lr=0.01, bits=bits)
+        param.grad = layout(grad.detach())
+        optimizer = dsquant.AdamW([param], lr=0.01, bits=bits, master_bits=max(bits, 16))
         optimizer.step()
         optimizer.step()
         assert not torch.equal(param, values)

@@ -1,4 +1,4 @@
-"""AdEMAMix as its paper states it, in float64."""
+"""AdEMAMix and Lion as their papers state them, in float64."""
 
 import math
 
@@ -31,3 +31,18 @@ class PaperAdEMAMix(torch.optim.Optimizer):
                     (v / (1 - beta2**t)).sqrt() + group["eps"]
                 )
                 param.copy_(param - group["lr"] * (u + group["weight_decay"] * param.double()))
+
+
+class PaperLion(torch.optim.Optimizer):
+    def __init__(self, params, lr, betas=(0.9, 0.99), weight_decay=0.0):
+        super().__init__(params, dict(lr=lr, betas=betas, weight_decay=weight_decay))
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            for param in group["params"]:
+                grad, mean = param.grad.double(), self.state[param].get("exp_avg", 0)
+                update = (beta1 * mean + (1 - beta1) * grad).sign()
+                self.state[param]["exp_avg"] = beta2 * mean + (1 - beta2) * grad
+                param.copy_(param - group["lr"] * (update + group["weight_decay"] * param.double()))

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import dsquant
-from tests.optim.oracles import PaperAdEMAMix
+from tests.optim.oracles import PaperAdEMAMix, PaperLion
 from tests.support import floats, parameters, train
 
 SHAPES = [(), (77,), (33, 129), (9, 51, 3, 3)]
@@ -18,6 +18,10 @@ PAIRS = [
     (dsquant.Adam, torch.optim.Adam, dict(lr=0.02, weight_decay=0.3, decoupled_weight_decay=True)),
     (dsquant.AdEMAMix, PaperAdEMAMix, {}),
     (dsquant.AdEMAMix, PaperAdEMAMix, dict(lr=0.02, weight_decay=0.3, **SCHEDULES)),
+    (dsquant.SGD, torch.optim.SGD, dict(lr=0.02, momentum=0.9)),
+    (dsquant.SGD, torch.optim.SGD, dict(momentum=0.8, dampening=0.3, weight_decay=0.3)),
+    (dsquant.SGD, torch.optim.SGD, dict(lr=0.02, momentum=0.95, nesterov=True, maximize=True)),
+    (dsquant.Lion, PaperLion, dict(lr=0.01, betas=(0.8, 0.95), weight_decay=0.3)),
 ]
 each_bits = pytest.mark.parametrize("bits", [8, 4])
 
@@ -53,7 +57,7 @@ def test_ademamix_matches_bitsandbytes(settings):
     torch.testing.assert_close(params, twins, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize(("cls", "oracle", "settings"), [PAIRS[0], PAIRS[3], PAIRS[6]])
+@pytest.mark.parametrize(("cls", "oracle", "settings"), [PAIRS[0], PAIRS[3], PAIRS[6], PAIRS[7]])
 @pytest.mark.parametrize(("bits", "error"), [(8, 0.06), (4, 0.45)])
 def test_quantized_runs_follow_the_oracle_without_bias(cls, oracle, settings, bits, error):
     start, ours, theirs = (parameters((64, 300)) for _ in range(3))
@@ -62,6 +66,20 @@ def test_quantized_runs_follow_the_oracle_without_bias(cls, oracle, settings, bi
     moved, expected = ours[0] - start[0], theirs[0] - start[0]
     assert 0 < (moved - expected).norm() < error * expected.norm()
     assert ((moved * expected).sum() / expected.square().sum()).item() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(("bits", "agreement"), [(8, 0.97), (4, 0.8)])
+def test_quantized_lion_mostly_takes_the_oracles_steps(bits, agreement):
+    ours, theirs = (
+        dsquant.Lion(parameters((64, 300)), 1, bits=bits),
+        PaperLion(parameters((64, 300)), 1),
+    )
+    steps = []
+    for optimizer in (ours, theirs):
+        train(optimizer, range(300))
+        steps.append(optimizer.param_groups[0]["params"][0].data.zero_())
+        train(optimizer, [300])
+    assert agreement < (steps[0] == steps[1]).float().mean() < 1
 
 
 @pytest.mark.parametrize(

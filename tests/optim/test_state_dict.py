@@ -18,7 +18,7 @@ def through_a_file(value):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("cls", [dsquant.AdamW, dsquant.AdEMAMix])
+@pytest.mark.parametrize("cls", [dsquant.AdamW, dsquant.AdEMAMix, dsquant.Lion, dsquant.SGD])
 @pytest.mark.parametrize(
     ("bits", "dtype"), [(8, torch.float32), (4, torch.bfloat16), (32, torch.bfloat16)]
 )

@@ -6,12 +6,13 @@ from array import array
 from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_uint32, c_void_p
 
+import numpy as np
 import torch
 
 from dsquant.kernels import formats, noise
 from dsquant.kernels.cpu import build
 from dsquant.kernels.formats import Codec, Encoded
-from dsquant.kernels.jobs import Job, Variant
+from dsquant.kernels.jobs import GRAD_COLUMN, Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
 
 NAME = "cpu"
@@ -28,7 +29,7 @@ constexpr uint32_t kSeedMultiplier = {noise.SEED_MULTIPLIER};
 constexpr uint32_t kStreamMultipliers[] = {{{", ".join(map(str, noise.STREAM_MULTIPLIERS))}}};
 struct Scalars {{ float {", ".join(Scalars._fields)}; }};
 #include "codecs.h"
-#include "weights.h"
+#include "masters.h"
 """
 
 
@@ -51,9 +52,10 @@ def codec_library(codec: Codec) -> ctypes.CDLL:
 
 @functools.cache
 def update_library(variant: Variant) -> ctypes.CDLL:
+    weight = str(variant.weight_dtype).removeprefix("torch.")
     library = build.load(
         f"{_PRELUDE}"
-        f"using Weight = {str(variant.weight_dtype).removeprefix('torch.')};\n"
+        f"using Weight = Master<{weight}, {variant.master_bits}>;\n"
         f"using Grad = {str(variant.grad_dtype).removeprefix('torch.')};\n"
         f"using Codecs = std::tuple<{', '.join(map(_codec_type, variant.codecs))}>;\n"
         f"constexpr int kBlock = {variant.block_size};\n"
@@ -79,16 +81,16 @@ def dequantize(encoded: Encoded, out: torch.Tensor) -> None:
     codec_library(encoded.codec).dequantize(*_codec_arguments(out, encoded))
 
 
-def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> None:
-    coefficients, table, starts = array("f", scalars), array("q"), array("q", [0])
-    for job in jobs:
-        table.extend(job.table_row())
-        starts.append(starts[-1] + job.layout.blocks)
-    update_library(variant).update(
-        coefficients.buffer_info()[0],
-        step_seed,
-        table.buffer_info()[0],
-        starts.buffer_info()[0],
-        len(jobs),
-        torch.get_num_threads(),
-    )
+def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> Launch:
+    kernel = update_library(variant).update
+    table = np.array([job.table_row() for job in jobs], dtype=np.int64)
+    starts = np.cumsum([0, *(job.layout.blocks for job in jobs)], dtype=np.int64)
+
+    def launch(scalars: Scalars, step_seed: int, grads: list[int]) -> None:
+        table[:, GRAD_COLUMN] = grads
+        coefficients, threads = array("f", scalars), torch.get_num_threads()
+        addresses = table.ctypes.data, starts.ctypes.data
+        kernel(coefficients.buffer_info()[0], step_seed, *addresses, len(table), threads)
+
+    launch(scalars, step_seed, [job.grad.data_ptr() for job in jobs])
+    return launch

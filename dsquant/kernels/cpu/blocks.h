@@ -40,12 +40,14 @@ struct Padded {
   template <class T>
   INLINE T* fill(T* source, int count, int bits = 8 * sizeof(T)) {
     used = (count * bits + 7) / 8;
-    std::memcpy(bytes, source, used);
+    if (used) std::memcpy(bytes, source, used);
     std::memset(bytes + used, 0, whole_runs(count) * bits / 8 - used);
     return reinterpret_cast<T*>(bytes);
   }
 
-  INLINE void drain(void* target) const { std::memcpy(target, bytes, used); }
+  INLINE void drain(void* target) const {
+    if (used) std::memcpy(target, bytes, used);
+  }
 };
 
 // Hands out spans of blocks. No result depends on which thread takes which.

@@ -27,3 +27,18 @@ INLINE void ademamix(const Scalars& s, Elements& e) {
   e.weight -= e.moments[2] * s.step3 / e.denominator;
   e.yardsticks[2] = e.denominator + to_float(magnitude_bits(e.moments[2])) * s.own_size3;
 }
+
+INLINE void lion(const Scalars& s, Elements& e) {
+  const Floats change = e.grad - e.moments[0], blend = e.moments[0] + change * s.rate1;
+  const Ints step = (to_bits(s.step1) | (to_bits(blend) & ~kMagnitude)) & (blend != 0);
+  e.weight = e.weight * s.decay - to_float(step);
+  e.moments[0] += change * s.rate2;
+  e.yardsticks[0] = to_float(magnitude_bits(e.grad)) + to_float(magnitude_bits(e.moments[0]));
+}
+
+INLINE void sgd(const Scalars& s, Elements& e) {
+  e.grad += e.weight * s.l2;
+  e.moments[0] = e.moments[0] * s.momentum + e.grad * s.rate1;
+  e.weight -= e.moments[0] * s.step1 + e.grad * s.grad_step;
+  e.yardsticks[0] = Floats{} + 1.0f;
+}

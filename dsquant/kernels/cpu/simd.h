@@ -109,7 +109,10 @@ INLINE Ints times_sign(Ints values, Ints signs) {
 template <class T>
 INLINE Ints widen(const void* address) {
 #if USE_AVX2
-  if constexpr (sizeof(T) == 2) return (Ints)_mm256_cvtepu16_epi32(load<__m128i>(address));
+  if constexpr (sizeof(T) == 2) {
+    const __m128i halves = load<__m128i>(address);
+    return (Ints)(T(-1) < 0 ? _mm256_cvtepi16_epi32(halves) : _mm256_cvtepu16_epi32(halves));
+  }
   const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(address));
   return (Ints)(T(-1) < 0 ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #else
@@ -123,6 +126,16 @@ INLINE void store_halves(uint16_t* address, Ints values) {
   store(address, _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
 #else
   store(address, __builtin_convertvector(values, VectorOf<uint16_t>::Type));
+#endif
+}
+
+INLINE void store_low_bytes(uint8_t* address, Ints values) {
+#if USE_AVX2
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0C080400));
+  const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(address), eight);
+#else
+  store(address, __builtin_convertvector(values, VectorOf<uint8_t>::Type));
 #endif
 }
 

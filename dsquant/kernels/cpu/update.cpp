@@ -13,6 +13,7 @@ using CodecOf = std::tuple_element_t<K, Codecs>;
 struct Pointers {
   Weight::Stored* weight;
   const Grad::Stored* grad;
+  uint8_t* correction;
   struct {
     uint8_t* codes;
     float* scales;
@@ -50,7 +51,7 @@ __attribute__((noinline)) static void update_block(const Scalars& scalars, const
   (std::get<K>(codecs).read_scales(data.moments[K].scales), ...);
   Words counters = first_counters;
   for (int i = 0, v = 0; i < count; i += kLanes, ++v, counters += kLanes * kIndexMultiplier) {
-    Elements e{Weight::read(data.weight + i), Grad::read(data.grad + i) * s.grad_sign,
+    Elements e{Weight::read(data.weight, data.correction, i), Grad::read(data.grad + i) * s.grad_sign,
                {std::get<K>(codecs).decode(data.moments[K].codes, i)...}, {}, {}};
     RULE(s, e);
     const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
@@ -58,7 +59,7 @@ __attribute__((noinline)) static void update_block(const Scalars& scalars, const
       e.weight = to_float(to_bits(e.weight) | bad);
       ((e.moments[K] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
     }
-    Weight::write(data.weight + i, e.weight, noise(counters, 0));
+    Weight::write(data.weight, data.correction, i, e.weight, noise(counters, 0));
     ((moments[K][v] = e.moments[K]), ...);
     (std::get<K>(codecs).observe(moments[K][v]), ...);
     ((CodecOf<K>::kHasSlack ? void(yardsticks[K][v] = e.yardsticks[K]) : void()), ...);
@@ -90,16 +91,19 @@ static void update_blocks(const Scalars& s, const Job& job, uint32_t step_seed, 
     const uint32_t index = job.origin + uint32_t(at.row) * uint32_t(job.row_stride) + at.col;
     const uint32_t counter = seed + index * kIndexMultiplier;
     const Pointers data{job.data.weight + at.element, job.data.grad + at.element,
+                        job.data.correction + at.element * Weight::kCorrectionBits / 8,
                         {{job.data.moments[K].codes + grid.code_offset<CodecOf<K>>(at),
                           job.data.moments[K].scales + at.index * CodecOf<K>::kScales}...}};
     if (at.count % kRun == 0) return update_block(s, data, at.count, counter, moments);
 
-    Padded weight, grad, codes[kMoments];
+    Padded weight, grad, correction, codes[kMoments];
     const Pointers padded{weight.fill(data.weight, at.count), grad.fill(data.grad, at.count),
+                          correction.fill(data.correction, at.count, Weight::kCorrectionBits),
                           {{codes[K].fill(data.moments[K].codes, at.count, CodecOf<K>::kBits),
                             data.moments[K].scales}...}};
     update_block(s, padded, whole_runs(at.count), counter, moments);
     weight.drain(data.weight);
+    correction.drain(data.correction);
     (codes[K].drain(data.moments[K].codes), ...);
   });
 }

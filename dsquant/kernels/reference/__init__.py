@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from dsquant.kernels import noise
 from dsquant.kernels.formats import Encoded, Layout
 from dsquant.kernels.jobs import Job, Variant, regions
+from dsquant.kernels.reference import masters
 from dsquant.kernels.reference.codecs import (
     NEAREST,
     decode_signed,
@@ -100,7 +101,7 @@ def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Jo
 def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job) -> None:
     grad, weight, moments, yardsticks = RULES[variant.rule.name](
         scalars,
-        job.weight.float(),
+        job.weight.float() if job.correction is None else masters.join(job.weight, job.correction),
         job.grad.float() * scalars.grad_sign,
         [_load(moment) for moment in job.moments],
     )
@@ -108,7 +109,12 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
     finite = (grad * grad).isfinite()
     weight_noise, *moment_noise = noise_streams(job, step_seed)
     weight = torch.where(finite, weight, torch.nan)
-    job.weight.copy_(round_weight(weight, variant.weight_dtype, weight_noise))
+    if job.correction is None:
+        job.weight.copy_(round_weight(weight, variant.weight_dtype, weight_noise))
+    else:
+        parts = masters.split(weight, variant.weight_dtype, variant.master_bits, weight_noise)
+        job.weight.copy_(parts[0])
+        job.correction.copy_(parts[1])
     slacks = (scalars.slack1, scalars.slack2, scalars.slack3)
     for k, out in enumerate(job.moments):
         _store(torch.where(finite, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)

@@ -39,6 +39,20 @@ def ademamix(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) ->
     return grad, weight, [mean, square, slow], [denominator, denominator, yardstick]
 
 
+def lion(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    change = grad - moments[0]
+    weight = weight * s.decay - (moments[0] + change * s.rate1).sign() * s.step1
+    mean = moments[0] + change * s.rate2
+    return grad, weight, [mean], [grad.abs() + mean.abs()]
+
+
+def sgd(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    grad = grad + weight * s.l2
+    buffer = moments[0] * s.momentum + grad * s.rate1
+    weight = weight - (buffer * s.step1 + grad * s.grad_step)
+    return grad, weight, [buffer], [torch.ones_like(buffer)]
+
+
 RULES: dict[str, Callable[[Scalars, Tensor, Tensor, list[Tensor]], RuleResult]] = {
-    rule.__name__: rule for rule in (adamw, adam, ademamix)
+    rule.__name__: rule for rule in (adamw, adam, ademamix, lion, sgd)
 }

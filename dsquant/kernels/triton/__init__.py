@@ -1,16 +1,17 @@
 """The GPU backend. With TRITON_INTERPRET=1 it also runs on CPU tensors, for tests."""
 
 import contextlib
-from array import array
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import triton.language as tl
 
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.formats import Encoded, Layout
-from dsquant.kernels.jobs import Job, Variant
+from dsquant.kernels.jobs import GRAD_COLUMN, Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
 from dsquant.kernels.triton import codecs, programs, rules
 
@@ -32,6 +33,7 @@ def update_constants(variant: Variant) -> dict[str, Any]:
         "RULE": getattr(rules, variant.rule.name),
         "WEIGHT": _TYPES[variant.weight_dtype],
         "GRAD": _TYPES[variant.grad_dtype],
+        "CORRECTION": {16: None, 24: tl.int8, 32: tl.int16}[variant.master_bits],
         "CODECS": tuple(map(codecs.constant, variant.codecs)),
         **tile_constants(variant.block_size),
     }
@@ -43,26 +45,22 @@ def _tiles(layout: Layout) -> int:
     return -(-layout.blocks * layout.block_size // _TILE_ELEMENTS)
 
 
-def _launch(
-    program: Any,
-    tiles: int,
-    table: "array[int]",
-    device: torch.device,
-    *args: Any,
-    **constants: Any,
-) -> None:
-    numbers = torch.frombuffer(table, dtype=torch.int64)
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        if device.type == "cuda":  # pinned, so that the copy does not wait for the device
-            numbers = numbers.pin_memory().to(device, non_blocking=True)
-        program[(tiles,)](numbers, *args, **constants, **OPTIONS)
+def _upload(table: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Through a pinned copy, so that the host does not wait for the device."""
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _run_codec(program: Any, values: torch.Tensor, encoded: Encoded) -> None:
     codec, layout, codes, scales = encoded
     table = [layout.rows, layout.cols, values.data_ptr(), codes.data_ptr(), scales.data_ptr()]
-    constants = {"CODEC": codecs.constant(codec), **tile_constants(layout.block_size)}
-    _launch(program, _tiles(layout), array("q", table), values.device, **constants)
+    constants = {"CODEC": codecs.constant(codec), **tile_constants(layout.block_size), **OPTIONS}
+    with _on(values.device):
+        numbers = _upload(torch.tensor(table, device="cpu"), values.device)
+        program[(_tiles(layout),)](numbers, **constants)
 
 
 def quantize(values: torch.Tensor, out: Encoded) -> None:
@@ -73,18 +71,34 @@ def dequantize(encoded: Encoded, out: torch.Tensor) -> None:
     _run_codec(programs.dequantize, out, encoded)
 
 
-def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> None:
-    first_tiles, rows, tiles = array("q"), array("q"), 0
-    for job in jobs:
-        first_tiles.append(tiles)
-        tiles += _tiles(job.layout)
-        row = job.table_row()
-        rows.extend(row)
-        rows.append(not any(address % 16 for address in (row[5], row[6], *row[7::2])))
-    # Triton picks a number's type from its value, and compiles once for each type.
-    signed_seed = step_seed - (step_seed >> 31 << 32)
-    arguments = (len(jobs), Scalars(*map(float, scalars)), signed_seed)
-    device = jobs[0].weight.device
-    _launch(
-        programs.update, tiles, first_tiles + rows, device, *arguments, **update_constants(variant)
-    )
+class _Update:
+    """The table holds each job's first tile, then a row per job that ends in an alignment flag."""
+
+    def __init__(self, variant: Variant, jobs: Sequence[Job]) -> None:
+        *first_tiles, self._tiles = itertools.accumulate(
+            (_tiles(j.layout) for j in jobs), initial=0
+        )
+        rows = np.array([[*job.table_row(), 0] for job in jobs], dtype=np.int64)
+        self._table = np.concatenate([np.array(first_tiles, dtype=np.int64), rows.ravel()])
+        self._rows = self._table[len(jobs) :].reshape(rows.shape)
+        # The weight, the correction and the codes.
+        self._fixed_addresses = np.bitwise_or.reduce(
+            rows[:, [5, 7, *range(8, rows.shape[1] - 1, 2)]], 1
+        )
+        self._device, self._constants = jobs[0].weight.device, update_constants(variant) | OPTIONS
+
+    def __call__(self, scalars: Scalars, step_seed: int, grads: list[int]) -> None:
+        rows = self._rows
+        rows[:, GRAD_COLUMN] = grads
+        rows[:, -1] = (self._fixed_addresses | rows[:, GRAD_COLUMN]) % 16 == 0
+        # Triton picks a number's type from its value, and compiles once for each type.
+        arguments = len(rows), Scalars(*map(float, scalars)), step_seed - (step_seed >> 31 << 32)
+        with _on(self._device):
+            table = _upload(torch.from_numpy(self._table), self._device)
+            programs.update[(self._tiles,)](table, *arguments, **self._constants)
+
+
+def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> Launch:
+    launch = _Update(variant, jobs)
+    launch(scalars, step_seed, [job.grad.data_ptr() for job in jobs])
+    return launch

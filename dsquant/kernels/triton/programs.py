@@ -9,6 +9,7 @@ import triton.language as tl
 
 from dsquant.kernels import noise
 from dsquant.kernels.triton.codecs import load_floats, load_moment, store_floats, store_moment
+from dsquant.kernels.triton.masters import load_master, store_master
 
 INDEX_MULTIPLIER = tl.constexpr(noise.INDEX_MULTIPLIER)
 SEED_MULTIPLIER = tl.constexpr(noise.SEED_MULTIPLIER)
@@ -97,16 +98,20 @@ def update_tile(
     RULE: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
+    CORRECTION: tl.constexpr,
     CODECS: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     """The fields at `job_ptr` are those of Job.table_row()."""
-    weight_address = address(job_ptr, 5, ALIGNED)
-    weight = load_floats(weight_address, tile, WEIGHT)
+    master = address(job_ptr, 5, ALIGNED), address(job_ptr, 7, ALIGNED)
+    if CORRECTION is None:
+        weight = load_floats(master[0], tile, WEIGHT)
+    else:
+        weight = load_master(master, tile, WEIGHT, CORRECTION)
     grad = load_floats(address(job_ptr, 6, ALIGNED), tile, GRAD) * s.grad_sign
     moments: tl.tuple = ()
     for k in tl.static_range(len(CODECS)):
-        codes, scales = address(job_ptr, 7 + 2 * k, ALIGNED), tl.load(job_ptr + 8 + 2 * k)
+        codes, scales = address(job_ptr, 8 + 2 * k, ALIGNED), tl.load(job_ptr + 9 + 2 * k)
         moments += (load_moment(codes, scales, tile, tl.constexpr(CODECS[k])),)
 
     grad, weight, moments, yardsticks = RULE(s, weight, grad, moments)
@@ -123,12 +128,15 @@ def update_tile(
     # A scale is read by many threads and written by one, which must not be ahead of the others.
     tl.debug_barrier()
     weight = tl.where(finite, weight, float("nan"))
-    store_floats(weight_address, tile, weight, words * STREAM_MULTIPLIERS[0], WEIGHT)
+    if CORRECTION is None:
+        store_floats(master[0], tile, weight, words * STREAM_MULTIPLIERS[0], WEIGHT)
+    else:
+        store_master(master, tile, weight, words * STREAM_MULTIPLIERS[0], WEIGHT, CORRECTION)
     slacks = (s.slack1, s.slack2, s.slack3)
     for k in tl.static_range(len(CODECS)):
         store_moment(
-            address(job_ptr, 7 + 2 * k, ALIGNED),
-            tl.load(job_ptr + 8 + 2 * k),
+            address(job_ptr, 8 + 2 * k, ALIGNED),
+            tl.load(job_ptr + 9 + 2 * k),
             tile,
             tl.where(finite, moments[k], 0.0),
             words * STREAM_MULTIPLIERS[k + 1],
@@ -147,12 +155,13 @@ def update(
     RULE: tl.constexpr,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
+    CORRECTION: tl.constexpr,
     CODECS: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The table holds each job's first tile, then a row per job that ends in an alignment flag."""
-    FIELDS: tl.constexpr = 8 + 2 * len(CODECS)
+    FIELDS: tl.constexpr = 9 + 2 * len(CODECS)
     program = tl.program_id(0)
     job, beyond = program * 0, jobs
     while beyond - job > 1:
@@ -168,9 +177,11 @@ def update(
     before_the_end = (rows == 1) & ((number + 1).to(tl.int64) * (BLOCKS * BLOCK) <= cols)
     if (tl.load(job_ptr + FIELDS - 1) != 0) & ((cols % ALIGNED_COLS == 0) | before_the_end):
         wide = find_tile(number, rows, cols, BLOCKS, BLOCK, True)
-        update_tile(job_ptr, wide, s, step_seed, RULE, WEIGHT, GRAD, CODECS, True)
+        update_tile(job_ptr, wide, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, True)
     else:
         # Narrow loads need an address each. In quarters they fit the wide form's registers.
         for quarter in range(4):
             narrow = find_tile(4 * number + quarter, rows, cols, BLOCKS // 4, BLOCK)
-            update_tile(job_ptr, narrow, s, step_seed, RULE, WEIGHT, GRAD, CODECS, False)
+            update_tile(
+                job_ptr, narrow, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, False
+            )

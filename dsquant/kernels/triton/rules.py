@@ -29,3 +29,19 @@ def ademamix(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple)
     weight = weight - slow * s.step3 / denominator
     yardstick = denominator + tl.abs(slow) * s.own_size3
     return grad, weight, (fast[0], fast[1], slow), (denominator, denominator, yardstick)
+
+
+@triton.jit
+def lion(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    change = grad - moments[0]
+    blend = moments[0] + change * s.rate1
+    weight = weight * s.decay - tl.where(blend > 0, s.step1, tl.where(blend < 0, -s.step1, 0.0))
+    mean = moments[0] + change * s.rate2
+    return grad, weight, (mean,), (tl.abs(grad) + tl.abs(mean),)
+
+
+@triton.jit
+def sgd(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    grad = grad + weight * s.l2
+    buffer = moments[0] * s.momentum + grad * s.rate1
+    return grad, weight - (buffer * s.step1 + grad * s.grad_step), (buffer,), (1.0,)

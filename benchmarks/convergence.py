@@ -1,0 +1,190 @@
+"""Held-out loss beside float32 state, torchao and bitsandbytes, over several seeds.
+
+A Llama is pretrained from scratch on Python's standard library. The model that float32 AdamW made
+is then fine-tuned on Python's language reference. Prints tables and draws a plot. Finished runs
+are kept in --results, so the benchmark can be interrupted.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sysconfig
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import bitsandbytes
+import matplotlib.pyplot as plt
+import tokenizers
+import torch
+import torchao.optim
+import transformers
+
+import dsquant
+from dsquant.hf import models
+from dsquant.recipes import data
+
+
+class Size(NamedTuple):
+    vocabulary: int
+    width: int
+    layers: int
+    length: int
+    batch: int
+    steps: int
+    lr: float
+
+
+SIZES = {
+    "small": Size(2048, 96, 3, 64, 8, 1000, 3e-3),
+    "full": Size(8192, 256, 4, 256, 32, 3000, 1e-3),
+}
+# The first of a family is its baseline.
+FAMILIES = {
+    "AdamW": {
+        "torch fp32": torch.optim.AdamW,
+        "dsquant 8-bit": dsquant.AdamW,
+        "dsquant 4-bit": partial(dsquant.AdamW, bits=4),
+        "torchao 4-bit": torchao.optim.AdamW4bit,
+        "torchao 8-bit": torchao.optim.AdamW8bit,
+        "bitsandbytes 8-bit": bitsandbytes.optim.AdamW8bit,
+    },
+    "AdEMAMix": {
+        "dsquant fp32": partial(dsquant.AdEMAMix, bits=32),
+        "dsquant 8-bit": dsquant.AdEMAMix,
+        "dsquant 4-bit": partial(dsquant.AdEMAMix, bits=4),
+    },
+}
+TASKS = ("pretraining", "fine-tuning")
+EVALUATIONS, HELD_OUT_SEQUENCES = 5, 256
+
+
+def token_streams(size: Size) -> dict[str, torch.Tensor]:
+    library = Path(sysconfig.get_path("stdlib"))
+    files = (f for f in sorted(library.rglob("*.py")) if not _is_left_out(f.relative_to(library)))
+    source = [file.read_text(encoding="utf-8", errors="replace") for file in files]
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(source[::4], size.vocabulary, show_progress=False)
+    return {
+        task: torch.tensor([token for part in tokenizer.encode_batch(text) for token in part.ids])
+        for task, text in zip(TASKS, (source, data.python_documentation()), strict=True)
+    }
+
+
+def _is_left_out(file: Path) -> bool:
+    return bool({"site-packages", "test", "tests", "pydoc_data", "encodings"} & set(file.parts))
+
+
+def new_model(size: Size, seed: int) -> torch.nn.Module:
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=size.vocabulary,
+        hidden_size=size.width,
+        intermediate_size=size.width * 8 // 3 // 64 * 64,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.width // 32,
+        use_cache=False,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def train(
+    model: torch.nn.Module, factory: Any, tokens: torch.Tensor, size: Size, seed: int
+) -> list[float]:
+    """The held-out losses along the way. The rate warms up and then follows a cosine to a tenth."""
+    sequences = tokens[: len(tokens) // size.length * size.length].view(-1, size.length)
+    sequences = sequences[torch.randperm(len(sequences), generator=torch.manual_seed(0))]
+    held_out, rest = sequences[:HELD_OUT_SEQUENCES], sequences[HELD_OUT_SEQUENCES:]
+    order = torch.randint(len(rest), (size.steps, size.batch), generator=torch.manual_seed(seed))
+    optimizer, losses = factory(model.parameters(), lr=size.lr, weight_decay=0.1), []
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda step: (
+            min((step + 1) * 20 / size.steps, 1)
+            * (0.55 + 0.45 * math.cos(math.pi * step / size.steps))
+        ),
+    )
+    for step, rows in enumerate(order, 1):
+        optimizer.zero_grad()
+        models.next_token_loss(model, rest[rows]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        if step % (size.steps // EVALUATIONS) == 0:
+            with torch.no_grad():
+                parts = [models.next_token_loss(model, part).item() for part in held_out.split(32)]
+            losses.append(statistics.mean(parts))
+    return losses
+
+
+def run_all(size: Size, seeds: int, device: str, folder: Path) -> dict[str, list[float]]:
+    record, streams = folder / "losses.json", None
+    losses = json.loads(record.read_text()) if record.exists() else {}
+    sizes = {TASKS[0]: size, TASKS[1]: size._replace(steps=size.steps // 5, lr=size.lr / 3)}
+    runs = [(family, *run) for family, members in FAMILIES.items() for run in members.items()]
+    for seed in range(seeds):
+        pretrained = folder / f"pretrained-{seed}.pt"
+        for task in TASKS:
+            for family, name, factory in runs:
+                if (key := f"{task}/{family}/{name}/{seed}") in losses:
+                    continue
+                streams, model = streams or token_streams(size), new_model(size, seed).to(device)
+                if task == "fine-tuning":
+                    model.load_state_dict(torch.load(pretrained, weights_only=True))
+                if family == "AdEMAMix":
+                    steps = sizes[task].steps
+                    factory = partial(factory, t_alpha=steps, t_beta3=steps)
+                losses[key] = train(model, factory, streams[task].to(device), sizes[task], seed)
+                if not pretrained.exists():
+                    torch.save(model.state_dict(), pretrained)
+                record.write_text(json.dumps(losses))
+                print(f"{key}: {losses[key][-1]:.4f}", flush=True)
+    return losses
+
+
+def report(losses: dict[str, list[float]], seeds: int, plot: Path) -> None:
+    figure, grid = plt.subplots(2, 2, figsize=(10, 6.5), sharex=True, layout="constrained")
+    print("\n| Task | Optimizer | State | Held-out loss, mean | Above fp32, mean | By seed |")
+    print("|---|---|---|---:|---:|---|")
+    for task, row in zip(TASKS, grid, strict=True):
+        for (family, members), axes in zip(FAMILIES.items(), row, strict=True):
+            curves = torch.tensor(
+                [[losses[f"{task}/{family}/{name}/{s}"] for s in range(seeds)] for name in members]
+            )
+            progress = torch.arange(1, EVALUATIONS + 1) / EVALUATIONS
+            for name, curve in zip(members, curves, strict=True):
+                above = 100 * (curve / curves[0] - 1)
+                shown = f"{above[:, -1].mean():+.2f}% | " + ", ".join(
+                    f"{x:+.2f}%" for x in above[:, -1]
+                )
+                if name.endswith("fp32"):
+                    shown = "| " + ", ".join(f"{loss:.4f}" for loss in curve[:, -1])
+                print(f"| {task} | {family} | {name} | {curve[:, -1].mean():.4f} | {shown} |")
+                axes.plot(progress, above.mean(0), marker="o", label=name)
+                axes.fill_between(progress, above.amin(0), above.amax(0), alpha=0.15)
+            axes.set(title=f"{family}, {task}", ylabel="held-out loss above fp32, %")
+            axes.legend(fontsize=8)
+    figure.supxlabel(f"share of the run; mean and range of {seeds} seeds", fontsize=10)
+    figure.savefig(plot, dpi=80)
+
+
+def main() -> None:
+    on_gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=SIZES, default="full" if on_gpu else "small")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--results", type=Path, default=Path("runs/convergence"))
+    args = parser.parse_args()
+    if not on_gpu:
+        torch.compiler.set_stance(
+            "force_eager"
+        )  # torchao would compile; its arithmetic is the same
+    folder = args.results / args.size
+    folder.mkdir(parents=True, exist_ok=True)
+    losses = run_all(SIZES[args.size], args.seeds, "cuda" if on_gpu else "cpu", folder)
+    report(losses, args.seeds, folder / "convergence.png")
+
+
+if __name__ == "__main__":
+    main()

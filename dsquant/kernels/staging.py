@@ -1,0 +1,46 @@
+"""Copies of a part of a job, for tensors that a kernel cannot work on where they are."""
+
+from typing import Any, Self
+
+import torch
+
+from dsquant.kernels.formats import Region
+from dsquant.kernels.jobs import Job, views_of_span
+
+
+def gather(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """A span of elements in one piece, which is a copy only if it has to be."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)[start:stop]
+    return torch.cat([view.reshape(-1) for view in views_of_span(tensor, start, stop)])
+
+
+class Staged:
+    """Leaving the context writes the copies back, and lets go of them."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def add(self, job: Job, region: Region, move_state: bool = False) -> Job:
+        """The job for `region`, contiguous and on the weight's device."""
+        span = region.span_in(job.layout)
+        weight = gather(job.weight, *span)
+        if not job.weight.is_contiguous():
+            views = list(views_of_span(job.weight, *span))
+            parts = weight.split([view.numel() for view in views])
+            self._copies += zip(views, parts, strict=True)
+        part = job.region(region, weight, gather(job.grad, *span))
+        return part.map_state(lambda home: self._move(home, weight.device)) if move_state else part
+
+    def _move(self, home: torch.Tensor, device: torch.device) -> torch.Tensor:
+        copy = home.to(device, non_blocking=True, copy=True)
+        self._copies.append((home, copy))
+        return copy
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: Any, *_: Any) -> None:
+        for home, copy in self._copies if error is None else ():
+            home.copy_(copy.view(home.shape), non_blocking=True)
+        self._copies.clear()

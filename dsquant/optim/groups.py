@@ -1,0 +1,84 @@
+"""The usual parameter groups of a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsquant.config import matching
+from dsquant.errors import ConfigError
+from dsquant.optim import flattened
+
+Group = dict[str, Any]
+Patterns = str | Iterable[str]
+
+
+def parameter_groups(
+    model: nn.Module, *, float32: Patterns = (), no_decay: Patterns = ()
+) -> list[Group]:
+    """Groups in which norms and biases have no weight decay, and keep float32 state.
+
+    `float32` and `no_decay` name further modules or parameters, by a glob over whole components of
+    a dotted name, such as "embed_tokens" or "layers.0.*_proj", or by a class, such as "Embedding".
+    """
+    trained = [param for param in model.parameters() if param.requires_grad]
+    return split_groups(model, trained, float32=float32, no_decay=no_decay)
+
+
+def split_groups(
+    model: nn.Module, params: Iterable[Any], *, float32: Patterns = (), no_decay: Patterns = ()
+) -> list[Group]:
+    """Split what an optimizer would take. Each part keeps its group's other settings."""
+    owned = list(_owned(model))
+    if any(getattr(param, "_is_flat_param", False) for _, _, param in owned):
+        raise ConfigError("parameter groups under FSDP1 need use_orig_params=True")
+    small = {param for name, module, param in owned if _is_norm_or_bias(name, module, param)}
+    wide = small | _named(owned, float32, "float32")
+    undecayed = small | _named(owned, no_decay, "no_decay")
+
+    given = list(params)
+    groups = []
+    for group in given if given and isinstance(given[0], dict) else [{"params": given}]:
+        parts: dict[tuple[bool, bool], list[Any]] = {}
+        entries = group["params"]
+        for entry in [entries] if torch.is_tensor(entries) else entries:
+            param = entry[1] if isinstance(entry, tuple) else entry  # from named_parameters()
+            parts.setdefault((param in undecayed, param in wide), []).append(entry)
+        for (without_decay, in_float32), members in sorted(parts.items()):
+            groups.append({**group, "params": members})
+            groups[-1].update({"weight_decay": 0.0} if without_decay else {})
+            groups[-1].update({"bits": 32} if in_float32 else {})
+    return groups
+
+
+def _owned(model: nn.Module) -> Iterable[tuple[str, nn.Module, torch.Tensor]]:
+    """Tied parameters come under each of their names, which wrappers leave as they were."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, param in module.named_parameters(prefix, recurse=False):
+            parts = (part for part in name.split(".") if not part.endswith("_wrapped_module"))
+            yield ".".join(parts), module, param
+
+
+def _is_norm_or_bias(name: str, module: nn.Module, param: torch.Tensor) -> bool:
+    if name.endswith("bias") or "Norm" in type(module).__name__:
+        return True
+    # FSDP1 and ZeRO-3 show every parameter as a vector.
+    return not flattened.is_flattened(param) and len(getattr(param, "ds_shape", param.shape)) < 2
+
+
+def _named(
+    owned: list[tuple[str, nn.Module, torch.Tensor]], patterns: Patterns, argument: str
+) -> set[torch.Tensor]:
+    params = {name: param for name, _, param in owned}
+    classes: dict[str, set[torch.Tensor]] = {}
+    for _, module, param in owned:
+        for base in type(module).__mro__:
+            classes.setdefault(base.__name__, set()).add(param)
+    found: set[torch.Tensor] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if isinstance(pattern, str) and pattern in classes:
+            found |= classes[pattern]
+        else:
+            found.update(params[name] for name in matching(params, [pattern], argument))
+    return found

@@ -1,0 +1,156 @@
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import dsquant
+from dsquant import DSQuantError, optim
+from dsquant.optim import named
+from tests.support import assert_identical, floats, parameters, snapshot, train
+
+NAMES = {
+    "AdamW8bit": (dsquant.AdamW, 8),
+    "AdamW4bit": (dsquant.AdamW, 4),
+    "Adam8bit": (dsquant.Adam, 8),
+    "Adam4bit": (dsquant.Adam, 4),
+    "Lion8bit": (dsquant.Lion, 8),
+    "PagedAdamW8bit": (dsquant.AdamW, 8),
+    "AdEMAMix8bit": (dsquant.AdEMAMix, 8),
+    "AdEMAMix32bit": (dsquant.AdEMAMix, 32),
+    "PagedAdEMAMix": (dsquant.AdEMAMix, 32),
+    "PagedAdEMAMix8bit": (dsquant.AdEMAMix, 8),
+    "PagedAdEMAMix32bit": (dsquant.AdEMAMix, 32),
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_peers_name_is_our_optimizer_with_the_peers_defaults(name):
+    import bitsandbytes
+    import torchao.optim
+
+    peer = getattr(bitsandbytes.optim, name, None) or getattr(torchao.optim, name)
+    theirs = {key: p.default for key, p in inspect.signature(peer).parameters.items()}
+    ours = inspect.getfullargspec(getattr(optim, name)).args[1:]
+    assert list(theirs)[: len(ours)] == ours
+    # These two defaults ask for something else than the name does, or than we do.
+    theirs = {key: theirs[key] for key in theirs.keys() - {"params", "bf16_stochastic_round"}}
+    if "8bit" in name:
+        theirs.pop("optim_bits", None)
+    cls, bits = NAMES[name]
+    schedules = dict(t_alpha=5, t_beta3=5) if "AdEMAMix" in name else {}
+    runs = [
+        getattr(optim, name)(parameters((5000,)), **schedules),
+        getattr(optim, name)(parameters((5000,)), **theirs | schedules),
+        cls(parameters((5000,)), bits=bits, **schedules),
+    ]
+    runs[0] = pickle.loads(pickle.dumps(runs[0]))
+    for optimizer in runs:
+        train(optimizer, range(3))
+        assert_identical(snapshot(optimizer), snapshot(runs[0]))
+    assert runs[0]._options.paged == name.startswith("Paged")
+
+
+def test_the_peers_keywords_are_honoured():
+    params = parameters((99,), (100,))
+    optimizer = optim.PagedAdEMAMix(params, optim_bits=8, min_8bit_size=100, is_paged=True)
+    train(optimizer, range(1))
+    assert [getattr(optimizer.state[p]["exp_avg"], "bits", 32) for p in params] == [32, 8]
+
+
+@pytest.mark.parametrize(
+    ("cls", "arguments", "message"),
+    [
+        (optim.AdamW8bit, {"optim_bits": 32}, "AdamW8bit has bits=8, not 32"),
+        (optim.AdamW4bit, {"bits": 8}, "AdamW4bit has bits=4, not 8"),
+        (optim.PagedAdamW8bit, {"is_paged": False}, "has paged=True"),
+        (optim.AdamW, {"bits": 8, "optim_bits": 32}, "bits and optim_bits disagree"),
+        (optim.AdamW8bit, {"amsgrad": True}, "amsgrad=True is not supported"),
+        (optim.AdamW8bit, {"block_size": 64}, "block_size=64 is not supported, only 256"),
+        (optim.AdamW8bit, {"percentile_clipping": 5}, "percentile_clipping=5"),
+        (optim.AdamW8bit, {"bf16_stochastic_round": False}, "bf16_stochastic_round=False"),
+        (optim.Lion8bit, {"args": {}}, "args={}"),
+        (optim.Lion8bit, {"eps": 1e-8}, "unknown argument 'eps'"),
+        (optim.Lion, {"min_8bit_size": -1}, "min_8bit_size=-1"),
+        (optim.Lion, {"master_bits": 20}, "master_bits=20: should be 16, 24 or 32"),
+        (optim.SGD, {"nesterov": True, "dampening": 0.1}, "nesterov needs"),
+        (optim.SGD, {"paged": 3}, "paged=3"),
+    ],
+)
+def test_an_argument_that_is_not_honoured_is_an_error(cls, arguments, message):
+    with pytest.raises(DSQuantError, match=message):
+        cls(parameters((5,)), **arguments)
+
+
+@pytest.mark.parametrize("key", ["paged", "optim_bits", "gradient_release", "min_8bit_size"])
+def test_a_group_cannot_hold_what_is_the_whole_optimizers(key):
+    with pytest.raises(DSQuantError, match=f"{key} is an argument of the optimizer"):
+        dsquant.AdamW([{"params": parameters((5,)), key: 1}])
+
+
+@pytest.mark.filterwarnings("ignore:SGD is converting", "ignore:Lion is converting")
+def test_state_loads_from_torchs_sgd_and_bitsandbytes_lion():
+    import bitsandbytes
+
+    for cls, source in [
+        (dsquant.SGD, torch.optim.SGD(parameters((5000,)), 0.1, momentum=0.9, dampening=0.5)),
+        (dsquant.Lion, bitsandbytes.optim.Lion8bit(parameters((5000,)))),
+    ]:
+        train(source, range(3))
+        (twin,) = source.param_groups[0]["params"]
+        param, before = torch.nn.Parameter(twin.detach().clone()), twin.detach().clone()
+        optimizer = cls([param], bits=32)
+        optimizer.load_state_dict(source.state_dict())
+        assert floats(optimizer.state[param][cls._moments[0].name]).any()
+        train(source, [3])
+        train(optimizer, [3])
+        assert (param - twin).norm() < 0.03 * (twin - before).norm()
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    config = transformers.GPT2Config(vocab_size=99, n_positions=8, n_embd=64, n_layer=1, n_head=1)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def roles(model, groups):
+    names = {param: name.removeprefix("transformer.") for name, param in model.named_parameters()}
+    return {
+        (group.get("weight_decay"), group.get("bits")): sorted(names[p] for p in group["params"])
+        for group in groups
+    }
+
+
+def test_groups_spare_norms_and_biases_and_widen_what_is_named(gpt2):
+    groups = roles(gpt2, dsquant.parameter_groups(gpt2, float32="lm_head", no_decay=["wpe"]))
+    assert groups.pop((None, 32)) == ["wte.weight"]  # tied to the head
+    assert groups.pop((0.0, None)) == ["wpe.weight"]
+    matrices = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
+    assert groups.pop((None, None)) == [f"h.0.{name}.weight" for name in matrices]
+    assert len(groups.pop((0.0, 32))) == 10
+    assert not groups
+
+
+def test_a_config_splits_the_groups_that_it_is_given(gpt2):
+    block = {"type": "DSQuantLion", "params": {"bits": 4, "groups": {"float32": ["Embedding"]}}}
+    given = [{"params": gpt2.parameters(), "weight_decay": 0.3, "lr": 0.5}]
+    optimizer = named.build(block, given, gpt2)
+    groups = roles(gpt2, optimizer.param_groups)
+    assert list(groups) == [(0.3, 4), (0.3, 32), (0.0, 32)]
+    assert groups[0.3, 32] == ["wpe.weight", "wte.weight"]
+    assert {group["lr"] for group in optimizer.param_groups} == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"),
+    [
+        ({"float32": ["wtee"]}, "float32: unknown layer 'wtee'. Did you mean 'wte'"),
+        ({"fp32": ["wte"]}, "unknown key 'fp32'"),
+        ({"no_decay": 3}, "no_decay=3"),
+        (["wte"], "should be true, or"),
+    ],
+)
+def test_wrong_groups_in_a_config_are_named(gpt2, groups, message):
+    with pytest.raises(DSQuantError, match=message):
+        named.build({"type": "DSQuantSGD", "params": {"groups": groups}}, gpt2.parameters(), gpt2)
