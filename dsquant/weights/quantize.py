@@ -40,7 +40,7 @@ def quantize_weights(
     `include` and `exclude` are globs over whole components of the layers' names. By default
     embeddings and the output head are left alone; `include="*"` takes them too. `observer` and
     `calibration` choose the ranges. `options` are the format's own: for the integers, `group_dim`
-    and `symmetric`. If anything fails, the model is as it was.
+    and `symmetric`; for the others, `activations`. If anything fails, the model is as it was.
     """
     layers, packings = plan_weights(model, format, group_size, include, exclude, **options)
     choose = RangeChooser(packings.values(), observer, calibration is not None)
@@ -84,6 +84,9 @@ def dequantize_weights(model: Model) -> Model:
         _refuse_sharded(name, stored_weight(layer), "Load its state dict into a whole model.")
     for layer, *_ in tied_groups(layers).values():
         replace_weight(model, stored_weight(layer), layer.weight.dequantize())  # type: ignore[arg-type, operator]
+    for layer in layers.values():
+        if restore := getattr(layer, "_on_dequantized", None):  # a layer with a class of ours
+            restore()
     return model
 
 

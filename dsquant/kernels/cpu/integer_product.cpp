@@ -4,7 +4,8 @@
 //
 // A lane holds a 32-bit word of codes. Each code is masked where it lies, not shifted down, and
 // the power of two that this leaves is taken out of the other factor: three instructions a code.
-// The build defines `kGroupWords`, a power of two that divides the words of a group.
+// The build defines `kGroupWords`, a power of two that divides the words of a group, and
+// HALF_INPUTS, which says whether the inputs came from 16-bit floats.
 #include <vector>
 
 #include "integers.h"
@@ -66,40 +67,80 @@ struct Packed {
   INLINE const uint8_t* address(int64_t row, int64_t col) const { return codes + (row * cols + col) * kBits / 8; }
 };
 
-// One token, in the order in which the codes come out of their words, and its sum per group.
+#if USE_AVX2 && HALF_INPUTS
+// The inputs that meet a vector of words, as 16-bit integers with a unit for each word. That is
+// finer than their own type, and one instruction then multiplies and adds two codes.
+struct Inputs {
+  Ints pairs[kPerWord / 2];
+  Floats units;
+
+  // Takes one word's inputs, and returns the sum of what it holds of them.
+  INLINE float set(int lane, const float* inputs) {
+    int32_t largest = to_bits(1e-30f), sum = 0;  // as bits, so that a NaN wins
+    for (int code = 0; code < kPerWord; ++code) largest = greater(largest, to_bits(inputs[code]) & kMagnitude);
+    const float inverse = 32767 / to_float(largest);
+    for (int code = 0; code < kPerWord; ++code) {
+      const int16_t level = _mm_cvtss_si32(_mm_set_ss(inputs[code] * inverse));
+      pairs[first_bit(code) % 16 / kBits][lane] |= uint32_t(uint16_t(level)) << (first_bit(code) & 16);
+      sum += level;
+    }
+    units[lane] = to_float(largest) / 32767;
+    return sum * units[lane];
+  }
+
+  INLINE Floats dot(Words words) const {
+    Ints sum{};
+#pragma GCC unroll 4
+    for (int pair = 0; pair < kPerWord / 2; ++pair) {
+      __m256i codes = pair ? _mm256_srli_epi16((__m256i)words, pair * kBits) : (__m256i)words;
+      if (pair < kPerWord / 2 - 1) codes &= _mm256_set1_epi16((1 << kBits) - 1);
+      sum += (Ints)_mm256_madd_epi16(codes, (__m256i)pairs[pair]);
+    }
+    return __builtin_convertvector(sum, Floats) * units;
+  }
+};
+#else
+// The inputs that meet a vector of words, in the order in which the codes come out.
+struct Inputs {
+  Floats by_code[kPerWord];
+
+  INLINE float set(int lane, const float* inputs) {
+    float sum = 0;
+    for (int code = 0; code < kPerWord; ++code) by_code[code][lane] = inputs[code] * unit_of(code), sum += inputs[code];
+    return sum;
+  }
+
+  INLINE Floats dot(Words words) const {
+    Floats sum = code_of(words, 0) * by_code[0];
+#pragma GCC unroll 8
+    for (int code = 1; code < kPerWord; ++code) sum = multiply_add(code_of(words, code), by_code[code], sum);
+    return sum;
+  }
+};
+#endif
+
 struct Token {
-  std::vector<Floats> ordered;
-  std::vector<float> sums;
+  std::vector<Inputs> spans;
+  std::vector<float> sums;  // of each group
 
   Token(const float* inputs, int64_t cols, int64_t size)
-      : ordered(padded_to(cols, kSpan) / kLanes), sums(padded_to(cols / size, kLanes)) {
-    float* lanes = reinterpret_cast<float*>(ordered.data());
-    for (int64_t word = 0; word < cols / kPerWord; ++word)
-      for (int code = 0; code < kPerWord; ++code)
-        lanes[word / kLanes * kSpan + code * kLanes + word % kLanes] = inputs[word * kPerWord + code] * unit_of(code);
-    for (int64_t group = 0; group < cols / size; ++group)
-      for (int64_t i = 0; i < size; ++i) sums[group] += inputs[group * size + i];
+      : spans(padded_to(cols, kSpan) / kSpan), sums(padded_to(cols / size, kLanes)) {
+    for (int64_t group = 0, word = 0; group < cols / size; ++group)
+      for (; word * kPerWord < (group + 1) * size; ++word)
+        sums[group] += spans[word / kLanes].set(word % kLanes, inputs + word * kPerWord);
   }
 };
 
 // Adds a vector of words from each row. `groups` names the group of each run of `kShared` lanes.
-INLINE void add_span(const Words (&words)[kRows], const Floats* inputs, const float* steps,
+INLINE void add_span(const Words (&words)[kRows], const Inputs& inputs, const float* steps,
                      const int64_t* groups, Floats (&totals)[kRows]) {
-  Floats sums[kRows];
-#pragma GCC unroll 8
-  for (int code = 0; code < kPerWord; ++code)
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Floats value = code_of(words[r], code);
-      sums[r] = code ? multiply_add(value, inputs[code], sums[r]) : value * inputs[code];
-    }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
     Floats step = repeated(steps[groups[0] + r * kLanes]);
 #pragma GCC unroll 16
     for (int run = 1; run < kLanes / kShared; ++run)
       step = (Ints)lane_numbers() >= run * kShared ? repeated(steps[groups[run] + r * kLanes]) : step;
-    totals[r] = multiply_add(sums[r], step, totals[r]);
+    totals[r] = multiply_add(inputs.dot(words[r]), step, totals[r]);
   }
 }
 
@@ -132,7 +173,7 @@ extern "C" void multiply_rows(const float* inputs, float* out, int64_t count, co
       }
       const uint8_t* const ahead = weight.address(lesser(top + kRows, greater<int64_t>(rows - kRows, 0)), 0);
       for (int64_t t = 0; t < count; ++t) {
-        const Floats* const ordered = tokens[t].ordered.data();
+        const Inputs* const token = tokens[t].spans.data();
         const int64_t* const place = places.data();
         Floats totals[kRows] = {};
         Words words[kRows];
@@ -140,11 +181,11 @@ extern "C" void multiply_rows(const float* inputs, float* out, int64_t count, co
           // Four short streams defeat the processor's own prefetching.
           for (size_t line = 0; line < sizeof words; line += 64) __builtin_prefetch(ahead + span * sizeof words + line);
           for (int r = 0; r < kRows; ++r) words[r] = load<Words>(starts[r] + span * sizeof(Words));
-          add_span(words, ordered + span * kPerWord, step, place + span * kRuns, totals);
+          add_span(words, token[span], step, place + span * kRuns, totals);
         }
         if (const int64_t left = cols - spans * kSpan) {
           for (int r = 0; r < kRows; ++r) words[r] = read_words(starts[r] + spans * sizeof(Words), left);
-          add_span(words, ordered + spans * kPerWord, step, place + spans * kRuns, totals);
+          add_span(words, token[spans], step, place + spans * kRuns, totals);
         }
         for (int64_t group = 0, at = 0; group < groups; group += kLanes, at += kRows)
           for (int r = 0; r < kRows; ++r)

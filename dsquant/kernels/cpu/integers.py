@@ -31,10 +31,10 @@ def codec_library(bits: int, dtype: torch.dtype) -> ctypes.CDLL:
 
 
 @functools.cache
-def product_library(bits: int, dtype: torch.dtype, group_words: int) -> ctypes.CDLL:
+def product_library(bits: int, dtype: torch.dtype, group_words: int, half: bool) -> ctypes.CDLL:
     library = build.load(
         f"{_prelude(bits, dtype)}constexpr int kGroupWords = {group_words};\n"
-        '#include "integer_product.cpp"\n'
+        f'#define HALF_INPUTS {half:d}\n#include "integer_product.cpp"\n'
     )
     for function in (library.multiply_rows, library.multiply_columns):
         function.argtypes = [c_void_p, c_void_p, c_int64] + [c_void_p] * 3 + _SIZES
@@ -78,7 +78,7 @@ def multiply(
     packing: IntegerPacking, inputs: torch.Tensor, parts: Parts, bias: torch.Tensor | None
 ) -> torch.Tensor:
     words = math.gcd(packing.group_size * packing.bits // 32, _MOST_LANES)
-    library = product_library(packing.bits, packing.dtype, words)
+    library = product_library(packing.bits, packing.dtype, words, inputs.itemsize == 2)
     function = library.multiply_rows if packing.group_dim else library.multiply_columns
     wide = inputs.float().contiguous()
     out = wide.new_zeros(len(wide), packing.shape[1 - packing.group_dim])
