@@ -44,7 +44,9 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if dense.is_cuda else cpu
     backend = dsquant.kernels.backend_for(dense.device).NAME
     print(f"{tuple(dense.shape)}, on {hardware}; torch {version('torch')}; backend {backend}\n")
-    print("| Tokens | Weight | MiB | Median ms | GB/s | Times bf16's speed | Error of the product |")
+    print(
+        "| Tokens | Weight | MiB | Median ms | GB/s | Times bf16's speed | Error of the product |"
+    )
     print("|---:|---|---:|---:|---:|---:|---:|")
     calls = 20 if dense.is_cuda else 1
     for tokens in args.tokens:

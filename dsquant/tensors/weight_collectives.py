@@ -1,5 +1,6 @@
 """Collectives that move a `QuantizedWeight`'s bytes. Each waits for the collective inside it."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,11 +64,19 @@ def all_gather_list(
 
 @implements(c10d.broadcast_.default)
 def broadcast(op: OpOverload, weights: Sequence[QuantizedWeight], *rest: Any) -> Any:
-    """`torch.distributed.broadcast`."""
+    """Floats, since FSDP2's loaders receive into plain tensors. DDP sends flat views."""
     (weight,) = weights
-    data = weight.to_flat(torch.uint8)
-    work = _finish(op([data], *rest)[1])
-    weight.copy_(_like(weight, data))
+    if weight.is_whole:
+        warnings.warn(
+            "broadcasting a QuantizedWeight sends decoded floats, and a rank that does not hold "
+            "those values already rounds them a second time. To be exact, load the weight on every "
+            "rank or through a distributed checkpoint, or broadcast its to_flat().",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    values = weight.dequantize().contiguous()
+    work = _finish(op([values], *rest)[1])
+    weight.copy_(values)
     return weights, work
 
 

@@ -161,6 +161,7 @@ def multiply_words(
     mins_ptr: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
+    exponent: tl.tensor,
     FORMAT: tl.constexpr,
     WORDS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -170,40 +171,47 @@ def multiply_words(
 
     A row is WORDS words of 32 bits. Inputs are float32 [token, code in its word, word]. A code
     becomes a float by being masked into the mantissa of 2^23, which is cheaper than converting it.
+    `exponent` is TWO_TO_23: as an argument, it shares one instruction with the mask.
     A block's tokens are neighbouring programs, so that they find its codes in the cache.
     """
     BITS: tl.constexpr = FORMAT[0]
     PER_WORD: tl.constexpr = 32 // BITS
     GROUP_WORDS: tl.constexpr = FORMAT[2] // PER_WORD
+    RUN: tl.constexpr = 1 if GROUP_WORDS % 2 else 2 if GROUP_WORDS % 4 else 4  # words of one scale
     token, block = tl.program_id(0) % tokens, tl.program_id(0) // tokens
     output = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(output, rows - 1)[:, None]
     inputs_ptr += token * (PER_WORD * WORDS)
-    totals = tl.zeros((ROWS, WIDTH), tl.float32)
+    totals = tl.zeros((ROWS, WIDTH // RUN), tl.float32)
     for start in range(0, WORDS, WIDTH):
         word = start + tl.arange(0, WIDTH)[None, :]
-        exists = word < WORDS
-        words = tl.load(words_ptr + row * WORDS + word, exists, other=0)
+        words = tl.load(words_ptr + row * WORDS + word, word < WORDS, other=0)
         sums, input_sums = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((1, WIDTH), tl.float32)
         for code in tl.static_range(PER_WORD):
-            inputs = tl.load(inputs_ptr + code * WORDS + word, exists, other=0.0)
+            inputs = tl.load(inputs_ptr + code * WORDS + word, word < WORDS, other=0.0)
             input_sums += inputs
-            sums = add_code(sums, words, inputs, BITS * (code ^ (BITS == 4)), BITS)
-        group = row * (WORDS // GROUP_WORDS) + word // GROUP_WORDS
+            sums += code_times(words, inputs, exponent, BITS * (code ^ (BITS == 4)), BITS)
+        first = start + tl.arange(0, WIDTH // RUN)[None, :] * RUN
+        group, exists = row * (WORDS // GROUP_WORDS) + first // GROUP_WORDS, first < WORDS
         step = 1.0 / tl.where(exists, load_floats(scales_ptr + group, exists), 1.0)
         low = step * -FORMAT[1] if mins_ptr is None else load_floats(mins_ptr + group, exists)
-        totals += sums * step
-        totals += input_sums * low
+        totals += tl.sum(tl.reshape(sums, (ROWS, WIDTH // RUN, RUN)), 2) * step
+        totals += tl.sum(tl.reshape(input_sums, (1, WIDTH // RUN, RUN)), 2) * low
     store_outputs(out_ptr + token * rows, bias_ptr, tl.sum(totals, 1), output, rows)
 
 
 @triton.jit
-def add_code(
-    sums: tl.tensor, words: tl.tensor, inputs: tl.tensor, FIRST: tl.constexpr, BITS: tl.constexpr
+def code_times(
+    words: tl.tensor,
+    inputs: tl.tensor,
+    exponent: tl.tensor,
+    FIRST: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tensor:
+    """The code that starts at bit FIRST of each word, times its input."""
     PLACE: tl.constexpr = FIRST % 16
     masked = (words >> (FIRST - PLACE)) & (((1 << BITS) - 1) << PLACE)
-    return sums + (to_float(masked | TWO_TO_23) - 2.0**23) * (inputs * (1.0 / (1 << PLACE)))
+    return (to_float(masked | exponent) - 2.0**23) * (inputs * (1.0 / (1 << PLACE)))
 
 
 @triton.jit(do_not_specialize=["tokens"])

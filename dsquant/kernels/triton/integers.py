@@ -75,6 +75,7 @@ def multiply(
         inputs = inputs.new_empty(by_code.shape, dtype=torch.float32).copy_(by_code)
         codes = (codes.clone() if codes.storage_offset() % 4 else codes).view(torch.int32)
         tile = {"WORDS": words, "ROWS": _ROWS, "WIDTH": min(_WORDS, triton.next_power_of_2(words))}
+        tile["exponent"] = programs.TWO_TO_23.value
     else:
         program, per_program, inputs = programs.multiply_decoded, _OUTPUTS, inputs.contiguous()
         tile = {"INPUTS": width, "TRANSPOSED": packing.group_dim == 0, "OUTPUTS": _OUTPUTS}
