@@ -10,6 +10,7 @@ from dsquant.optim.groups import parameter_groups
 from dsquant.optim.memory import memory_report
 from dsquant.tensors import QuantizedState, QuantizedWeight
 from dsquant.weights import dequantize_weights, quantize_weights
+from dsquant.weights.fp_quant import FPQuantConfig, FPQuantLinear, to_fp_quant
 
 if TYPE_CHECKING:
     from dsquant.hf.loading import load_model
@@ -22,6 +23,8 @@ __all__ = [
     "Adam",
     "AdamW",
     "DSQuantError",
+    "FPQuantConfig",
+    "FPQuantLinear",
     "Lion",
     "QuantizedState",
     "QuantizedWeight",
@@ -32,6 +35,7 @@ __all__ = [
     "parameter_groups",
     "quantize_weights",
     "save_model",
+    "to_fp_quant",
 ]
 
 _NEEDS_TRANSFORMERS = {"load_model": "dsquant.hf.loading", "save_model": "dsquant.hf.saving"}

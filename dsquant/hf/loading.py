@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.hf import skeleton
+from dsquant.hf import fp_quant, skeleton
 from dsquant.hf.files import Files, checksum, locate
 from dsquant.hf.stored import Stored, may_be_missing, may_be_unused
 from dsquant.kernels.dispatch import WEIGHT_DTYPES
@@ -36,6 +36,7 @@ def load_model(
     exclude: Patterns = None,
     observer: ObserverLike | None = None,
     calibration: Iterable[Any] | None = None,
+    quantization_config: Any = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str = "cpu",
     model_class: Any = None,
@@ -50,6 +51,8 @@ def load_model(
         format: as for `quantize_weights`, like the arguments up to `calibration` and `options`.
             "auto" opens what `save_model` wrote as it is, and makes any other model "int4".
             None quantizes nothing.
+        quantization_config: an `FPQuantConfig`, transformers' own or a dict, in place of
+            `format`. A checkpoint of FP-Quant's brings its own.
         dtype: what the model computes in; by default the checkpoint's.
         model_class: a class or an Auto class of transformers; by default the config's.
         revision: a branch, tag or commit on the hub.
@@ -62,13 +65,23 @@ def load_model(
     folder = locate(name_or_folder, revision)
     config, files = skeleton.read_config(folder), Files(folder)
     request = _Request(format, group_size, _listed(include), _listed(exclude), options)
-    request = request.resolved(files, config, observer is not None or calibration is not None)
+    fp4 = fp_quant.Request.of(config, quantization_config, observer, calibration is not None)
+    chooses_ranges = observer is not None or calibration is not None
+    request = request.beside_fp_quant() if fp4 else request.resolved(files, config, chooses_ranges)
 
     def begin() -> _Loading:
-        return _Loading(files, config, request, dtype, model_class, strict)
+        return _Loading(files, config, request, fp4, dtype, model_class, strict)
 
     loading = begin()
-    if (observer is not None or calibration is not None) and not loading.packings:
+    if fp4:
+        if calibration is not None:
+            loading.fill(device, RangeChooser((), None, False), None)
+            fp4.watch(loading.model, calibration)
+            loading.release()
+            loading = begin()
+        loading.fill(device, RangeChooser((), None, False), place)
+        return loading.model
+    if chooses_ranges and not loading.packings:
         raise ConfigError(f"{folder} is quantized already, so its ranges cannot be chosen anew")
     choose = RangeChooser(loading.packings.values(), observer, calibration is not None)
     if calibration is not None:
@@ -115,6 +128,15 @@ class _Request:
         saved = files.saved.packed.values() if files.saved else ()
         return replace(self, format=next((Packing.from_dict(p).format for p in saved), "int4"))
 
+    def beside_fp_quant(self) -> "_Request":
+        nothing = _Request(None, None, None, None, {})
+        if self.format not in ("auto", None) or replace(self, format=None) != nothing:
+            raise ConfigError(
+                "FP-Quant's quantization_config says how to quantize, so leave out format, "
+                "group_size, include, exclude and the format's options"
+            )
+        return nothing
+
     def require_same(self, name: str, saved: Packing) -> None:
         """A weight that is packed already is never quantized a second time."""
         for key, value in dict(
@@ -135,6 +157,7 @@ class _Loading:
         files: Files,
         config: Any,
         request: _Request,
+        fp4: fp_quant.Request | None,
         dtype: torch.dtype | None,
         model_class: Any,
         strict: bool,
@@ -144,6 +167,7 @@ class _Loading:
         skeleton.read_generation_config(self.model, files.folder)
         self._stored = Stored(files, self.model)
         self._untie_what_differs()
+        self._fp4 = fp_quant.Layers(self.model, self._stored, fp4)
         self._check(strict)
         self.layers: dict[str, nn.Module] = {}
         self.packings: dict[str, Packing] = {}  # of the weights to be quantized, by layer
@@ -185,9 +209,10 @@ class _Loading:
                 if wanted.is_meta and wanted.is_floating_point() and not is_real:
                     raise CheckpointError(f"{name} is {found.dtype} in {stored.folder}, not floats")
             has_default = not wanted.is_meta and may_be_missing(model, names[0])
+            has_default = has_default or names[0] in self._fp4.supplied
             if not has_default and not any(name in stored for name in names):
                 missing.append(names[0])
-        known, kind = model.state_dict().keys(), type(model).__name__
+        known, kind = model.state_dict().keys() | self._fp4.keys, type(model).__name__
         unused = [name for name in stored if name not in known and not may_be_unused(model, name)]
         spare = f"holds {_some(unused)}, for which {kind} has no place"
         if missing:
@@ -218,8 +243,9 @@ class _Loading:
         for names in skeleton.slots(model):
             if source := next((name for name in names if name in self._stored), None):
                 self._set(names, self._read(source, names, device, choose))
-            if place and isinstance(self._tensor(names[0]), nn.Parameter):
-                place(model, names[0], model.get_parameter(names[0]))
+            for name in self._fp4.convert(names, device):
+                if place and isinstance(self._tensor(name), nn.Parameter):
+                    place(model, name, model.get_parameter(name))
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))

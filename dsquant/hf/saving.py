@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.hf import files, skeleton
+from dsquant.hf import files, fp_quant, skeleton
 from dsquant.integrity import sync
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.carrier import layout_of
@@ -40,6 +40,7 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
         )
     folder, config = Path(folder), copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
+    fp_quant.describe(model, config)
     tensors, packed = _plain_tensors(model)
     _require_loadable(model, config)
     texts = {files.CONFIG: config.to_json_string()}
@@ -83,7 +84,7 @@ def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
 def _require_loadable(model: Any, config: Any) -> None:
     """Say so now, and not when the only copy turns out to be of no use."""
     ours = model.state_dict().keys()
-    rebuilt = skeleton.build(config, model.dtype, type(model)).state_dict().keys()
+    rebuilt = fp_quant.state_keys(skeleton.build(config, model.dtype, type(model)))
     if strange := sorted(ours ^ rebuilt):
         raise UnsupportedError(
             f"the model differs from what its config builds, in {strange[0]}, so it could not be "

@@ -53,6 +53,9 @@ class Stored(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._recipes)
 
+    def forget(self, name: str) -> None:
+        del self._recipes[name], self.outlines[name]
+
     def _as_saved(self, files: Files) -> Iterator[Recipe]:
         plain = dict.fromkeys(files.outlines)
         for name, described in (files.saved.packed if files.saved else {}).items():

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import nn
 
 from dsquant.errors import ConfigError
 from dsquant.weights.selection import is_conv1d, stored_weight
+
+See = Callable[[str, torch.Tensor], None]
 
 # Of the median input. One that was silent on the calibration data may speak on other data.
 _FLOOR = 0.01
@@ -28,14 +30,7 @@ def input_importance(
     looked_up = {_key(part) for part in model.modules() if isinstance(part, nn.Embedding)}
     measured = {name: layer for name, layer in layers.items() if _key(layer) not in looked_up}
     sums = _Sums(measured)
-    problem: Exception | None = None
-    try:
-        sums.run(model, calibration)
-    except Exception as error:  # the other ranks must hear of it, or they would wait for ever
-        problem = error
-    batches = _agree(sums.batches, problem)
-    if not batches:
-        raise ConfigError("calibration holds no batches")
+    watch_inputs(model, measured, calibration, sums.add)
     totals, importance = sums.on_all_ranks(), {}
     for name, layer in measured.items():
         total = totals[_key(layer)]
@@ -56,12 +51,47 @@ class _Sums:
     """For each weight: the sum of each input's squares, and then the number of tokens."""
 
     def __init__(self, layers: Mapping[str, nn.Module]) -> None:
-        self.batches, self._layers = 0, layers
-        self._mask: torch.Tensor | None = None
-        self._totals = {}
+        self._layers, self._totals = layers, {}
         for layer in layers.values():
             inputs: Any = layer.nx if is_conv1d(layer) else layer.in_features
             self._totals[_key(layer)] = torch.zeros(inputs + 1, dtype=torch.float64)
+
+    def add(self, name: str, tokens: torch.Tensor) -> None:
+        key = _key(self._layers[name])
+        total = self._totals[key] = self._totals[key].to(tokens.device)
+        total[:-1] += tokens.float().square().sum(0)
+        total[-1] += len(tokens)
+
+    def on_all_ranks(self) -> dict[int, torch.Tensor]:
+        totals = {key: total.cpu() for key, total in self._totals.items()}
+        if not totals or not dist.is_initialized():
+            return totals
+        flat = torch.cat(list(totals.values())).to(
+            "cuda" if "nccl" in dist.get_backend() else "cpu"
+        )
+        dist.all_reduce(flat)
+        parts = flat.cpu().split([len(total) for total in totals.values()])
+        return dict(zip(totals, parts, strict=True))
+
+
+def watch_inputs(
+    model: nn.Module, layers: Mapping[str, nn.Module], calibration: Iterable[Any], see: See
+) -> None:
+    """Run the batches on every rank, and call `see` with each layer's name and its tokens."""
+    watcher = _Watcher(layers, see)
+    problem: Exception | None = None
+    try:
+        watcher.run(model, calibration)
+    except Exception as error:  # the other ranks must hear of it, or they would wait for ever
+        problem = error
+    if not _agree(watcher.batches, problem):
+        raise ConfigError("calibration holds no batches")
+
+
+class _Watcher:
+    def __init__(self, layers: Mapping[str, nn.Module], see: See) -> None:
+        self.batches, self._layers, self._see = 0, layers, see
+        self._mask: torch.Tensor | None = None
 
     @torch.no_grad()
     def run(self, model: nn.Module, calibration: Iterable[Any]) -> None:
@@ -76,9 +106,9 @@ class _Sums:
             for module in model.modules():
                 undo.callback(setattr, module, "training", module.training)
             model.eval()
-            for layer in self._layers.values():
-                add = functools.partial(self._add, _key(layer))
-                undo.enter_context(layer.register_forward_pre_hook(add, with_kwargs=True))
+            for name, layer in self._layers.items():
+                show = functools.partial(self._show, name)
+                undo.enter_context(layer.register_forward_pre_hook(show, with_kwargs=True))
             for batch in calibration:
                 self._forward(model, batch)
                 self.batches += 1
@@ -94,25 +124,11 @@ class _Sums:
                 f"the model fails on calibration batch {self.batches}: {error}"
             ) from error
 
-    def _add(self, key: int, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _show(self, name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = args[0] if args else next(iter(kwargs.values()))
         if self._mask is not None and self._mask.shape == inputs.shape[:-1]:
             inputs = inputs[self._mask.to(inputs.device, torch.bool)]  # padding does not count
-        tokens = inputs.reshape(-1, inputs.shape[-1])
-        total = self._totals[key] = self._totals[key].to(tokens.device)
-        total[:-1] += tokens.float().square().sum(0)
-        total[-1] += len(tokens)
-
-    def on_all_ranks(self) -> dict[int, torch.Tensor]:
-        totals = {key: total.cpu() for key, total in self._totals.items()}
-        if not totals or not dist.is_initialized():
-            return totals
-        flat = torch.cat(list(totals.values())).to(
-            "cuda" if "nccl" in dist.get_backend() else "cpu"
-        )
-        dist.all_reduce(flat)
-        parts = flat.cpu().split([len(total) for total in totals.values()])
-        return dict(zip(totals, parts, strict=True))
+        self._see(name, inputs.reshape(-1, inputs.shape[-1]))
 
 
 def _agree(batches: int, problem: Exception | None) -> int:

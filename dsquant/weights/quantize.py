@@ -100,7 +100,7 @@ def layer_packing(
 ) -> Packing:
     """How to store the layer's `weight`, which may be on the meta device or partitioned."""
     shape = getattr(weight, "ds_shape", weight.shape)
-    with _naming(name):
+    with naming(name):
         return packing_for(
             format,
             shape,
@@ -114,20 +114,20 @@ def layer_packing(
 def quantize_tensor(
     name: str, values: torch.Tensor, packing: Packing, ranges: Ranges | None = None
 ) -> QuantizedWeight:
-    with _naming(name):
+    with naming(name):
         return QuantizedWeight(packing, packing.quantize(values, ranges))
 
 
 def quantize_chosen(
     name: str, values: torch.Tensor, packing: Packing, choose: RangeChooser
 ) -> QuantizedWeight:
-    with _naming(name):
+    with naming(name):
         ranges = choose(name, values, packing)
     return quantize_tensor(name, values, packing, ranges)
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     try:
         yield
     except DSQuantError as error:

@@ -96,16 +96,21 @@ def _counts_given(scales: int, blocks: Blocks) -> list[int]:
     return [1, 1] if scales == 1 else blocks.counts
 
 
-def _fitted(
-    observer: ObserverLike, bits: int, symmetric: bool, group: Granularity, calibrated: bool
-) -> Observer:
-    """A fresh observer, with the format's settings wherever the user gave none."""
+def make_observer(observer: ObserverLike) -> Observer:
     made = observer() if callable(observer) and not isinstance(observer, Observer) else observer
     if not isinstance(made, Observer):
         raise ConfigError(
             f"observer={observer!r}: should be one of dsquant.observers, its class, or what its "
             "with_args gives"
         )
+    return made
+
+
+def _fitted(
+    observer: ObserverLike, bits: int, symmetric: bool, group: Granularity, calibrated: bool
+) -> Observer:
+    """A fresh observer, with the format's settings wherever the user gave none."""
+    made = make_observer(observer)
     if calibrated and not made.uses_importance:
         raise ConfigError(
             f"{type(made).__name__} would ignore the calibration data; use MSEObserver"

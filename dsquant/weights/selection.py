@@ -37,7 +37,7 @@ def select_layers(
     A pattern is a glob over whole components of a dotted name. Without `include`, the choice is
     every Linear and Conv1D but the output head. Excluding one side of a tie excludes both.
     """
-    layers = dict(_layers(model))
+    layers = dict(candidate_layers(model))
     if include is None:
         chosen, spared = set(layers), _ends(model, layers)
     else:
@@ -74,7 +74,7 @@ def _identity(layer: nn.Module) -> int:
     return id(layer if weight is None else weight)
 
 
-def _layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def candidate_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Under each of their names. Adapters, which peft's layers list, are there to be trained."""
     adapters: set[nn.Module] = set()
     for name, module in model.named_modules(remove_duplicate=False):

@@ -1,9 +1,30 @@
 """The peers' arithmetic, on a CPU."""
 
+import copy
 import functools
 
 import pytest
 import torch
+
+MX, QUEST = {"forward_dtype": "mxfp4"}, {"forward_dtype": "mxfp4", "forward_method": "quest"}
+MASTER, PSEUDO = {"store_master_weights": True}, {"pseudoquantization": True}
+MODES = {"packed": {}, "pseudo": PSEUDO, "master": MASTER}
+
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+
+
+def distance(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def passes(layer, inputs, grad, call=None):
+    """The output, then the gradients of the inputs and of each parameter that is trained."""
+    inputs = inputs.clone().requires_grad_()
+    layer.zero_grad()
+    output = (call or layer)(inputs)
+    output.backward(grad)
+    trained = [part.grad for part in layer.parameters() if part.requires_grad]
+    return [output.detach(), inputs.grad, *trained]
 
 
 @functools.cache
@@ -16,6 +37,19 @@ def peer():
     for kernel in (mxfp4.mxfp4_forward_kernel, nvfp4.nvfp4_forward_kernel):
         kernel.configs = kernel.configs[-1:]
     return package
+
+
+def peer_config(fields):
+    import transformers
+    from transformers.integrations.fp_quant import adapt_fp_quant_config
+
+    peer()
+    return adapt_fp_quant_config(transformers.FPQuantConfig(**fields))
+
+
+def peer_layer(linear, fields):
+    holder = torch.nn.Sequential(copy.deepcopy(linear))
+    return peer().replace_quantize_with_fp_quant_linear(holder, peer_config(fields))[0]
 
 
 def pseudoquantize(values, rotation, method):

@@ -13,14 +13,11 @@ from dsquant.kernels.packing import Packing
 from dsquant.kernels.rotations import rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from tests.fp_quant import oracles
+from tests.fp_quant.oracles import distance
 from tests.support import ROOT, assert_identical
 
 FORMATS = ["mxfp4", "nvfp4"]
 FIXTURE = ROOT / "tests/fixtures/fp4_weights_v1.pt"
-
-
-def distance(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

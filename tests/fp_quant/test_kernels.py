@@ -122,7 +122,7 @@ def test_mxfp4_bytes_equal_the_formulas_and_torchao_decodes_them(device, method)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the peer rotates in TF32")
+@oracles.on_cpu
 @pytest.mark.parametrize("method", MX_METHODS)
 @pytest.mark.parametrize(("kind", "size"), [("hadamard", 32), ("gsr", 128), ("identity", 64)])
 def test_mxfp4_equals_the_peers_pseudoquantization(method, kind, size):

@@ -103,6 +103,11 @@ class FPQuantConfig:
         """The `quantization_config` of a checkpoint."""
         return {"quant_method": METHOD, **dataclasses.asdict(self)}
 
+    def rounds_unlike(self, other: "FPQuantConfig") -> str | None:
+        """The first field that would give `other` another rotation or other global scales."""
+        fields = ("forward_dtype", "forward_method", "hadamard_group_size", "transform_init")
+        return next((name for name in fields if getattr(self, name) != getattr(other, name)), None)
+
     @property
     def codec(self) -> BlockCodec:
         """FP-Quant's emulation breaks ties toward zero, and its real kernels to even."""
@@ -116,6 +121,13 @@ class FPQuantConfig:
     def global_scale(self) -> float:
         """Fixed for MXFP4. For NVFP4, what it is until calibrated."""
         return 1.0 if self.forward_method == "quest" else minifloats.ABS_MAX_GLOBAL_SCALE
+
+    @property
+    def weight_keys(self) -> tuple[str, ...]:
+        """What a checkpoint stores a layer's weight as."""
+        if self.store_master_weights:
+            return ("weight",)
+        return ("dqweight",) if self.pseudoquantization else ("qweight", "scales")
 
     @property
     def packed(self) -> bool:

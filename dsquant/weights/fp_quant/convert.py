@@ -1,0 +1,67 @@
+"""`to_fp_quant`: every linear layer of a model at once."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from dsquant.errors import ConfigError
+from dsquant.weights.fp_quant.config import FPQuantConfig
+from dsquant.weights.fp_quant.global_scales import Calibrator
+from dsquant.weights.fp_quant.linear import check_layer, is_convertible
+from dsquant.weights.quantize import naming
+from dsquant.weights.ranges import ObserverLike
+from dsquant.weights.selection import candidate_layers
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def to_fp_quant(
+    model: Model,
+    config: Any = None,
+    *,
+    observer: ObserverLike | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> Model:
+    """Replace the model's linear layers by `FPQuantLinear` ones, in place.
+
+    Layers with master weights are converted again, which packs a model after its training.
+    `observer` chooses NVFP4's global scales: the weights', and with `calibration` the inputs'.
+    If anything fails, the model is as it was.
+    """
+    config = FPQuantConfig.from_dict({} if config is None else config)
+    layers = plan_layers(model, config)
+    calibrator = Calibrator(config, observer, calibration is not None)
+    if calibration is not None:
+        calibrator.watch(model, layers, calibration)
+    replace_layers(model, {old: calibrator.convert(name, old) for name, old in layers.items()})
+    return model
+
+
+def plan_layers(model: nn.Module, config: FPQuantConfig) -> dict[str, nn.Linear]:
+    """The layers to convert, each checked. No value is read."""
+    if isinstance(model, nn.Linear):
+        raise ConfigError("a layer cannot replace itself; use FPQuantLinear.from_linear")
+    named = [(name, layer) for name, layer in candidate_layers(model) if is_convertible(layer)]
+    ends = tuple(config.modules_to_not_convert)
+    passed = {layer for name, layer in named if name.endswith(ends)}
+    layers: dict[str, Any] = {}
+    for name, layer in named:
+        if layer not in passed:
+            passed.add(layer)
+            layers[name] = layer
+            with naming(name):
+                check_layer(layer, config)
+    if not layers:
+        raise ConfigError(
+            f"found no nn.Linear to convert outside modules_to_not_convert={list(ends)}. For "
+            "GPT-2's Conv1D, use quantize_weights."
+        )
+    return layers
+
+
+def replace_layers(model: nn.Module, replacements: dict[nn.Linear, Any]) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in replacements:
+                parent._modules[name] = replacements[child]

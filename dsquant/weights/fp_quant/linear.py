@@ -1,0 +1,245 @@
+"""`FPQuantLinear`."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.kernels import minifloats
+from dsquant.kernels.fp4 import Fp4Packing
+from dsquant.kernels.packing import Parts
+from dsquant.kernels.rotations import rotation_matrix
+from dsquant.tensors import QuantizedWeight
+from dsquant.weights.fp_quant import stored
+from dsquant.weights.fp_quant.config import FPQuantConfig
+from dsquant.weights.fp_quant.product import Product
+from dsquant.weights.fp_quant.stored import BUFFERS, GLOBAL_SCALES, MATRICES
+from dsquant.weights.layers import packing_of, set_weight
+from dsquant.weights.selection import stored_weight
+
+
+class FPQuantLinear(nn.Linear):
+    """A linear layer that rotates its input and its weight, and rounds both to FP4.
+
+    `config` decides what it stores: a packed, frozen `weight`; with `pseudoquantization` the
+    rounded floats, as `dqweight`; or with `store_master_weights` a float `weight` to train. Its
+    state dict has FP-Quant's keys. Products run on decoded operands.
+    """
+
+    dqweight: Tensor
+    weight_global_scale: Tensor
+    act_global_scale: Tensor
+    forward_hadamard_matrix: Tensor
+    backward_hadamard_matrix: Tensor  # FP-Quant stores it and never reads it
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        config: Any = None,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        linear = nn.Linear(in_features, out_features, bias, device, dtype)
+        self._adopt(linear, _checked(linear, config), {})
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        config: Any = None,
+        *,
+        weight_global_scale: float | None = None,
+        act_global_scale: float | None = None,
+    ) -> Self:
+        """A new layer, which shares `linear`'s bias and, as a master, its weight.
+
+        `config` is an `FPQuantConfig`, transformers' own, or a dict. `linear` may be an
+        `FPQuantLinear` with master weights, whose rotation and global scales then carry over.
+        """
+        config, given = _checked(linear, config), {}
+        if isinstance(linear, FPQuantLinear) and not linear.config.rounds_unlike(config):
+            given = {name: getattr(linear, name).clone() for name in BUFFERS}
+        for name, scale in zip(GLOBAL_SCALES, (weight_global_scale, act_global_scale), strict=True):
+            if scale is not None:
+                try:
+                    given[name] = stored.global_scale(name, torch.as_tensor(scale), config)
+                except (CheckpointError, TypeError, RuntimeError) as error:
+                    raise ConfigError(f"{name}={scale!r}: {error}") from None
+        layer = cls.__new__(cls)
+        layer._adopt(linear, config, given)
+        return layer
+
+    def _adopt(self, linear: nn.Linear, config: FPQuantConfig, given: dict[str, Tensor]) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.config, self.training, weight = config, linear.training, linear.weight
+        for name, default in self._default_buffers(weight).items():
+            self.register_buffer(name, given.get(name, default).to(default))
+        self.register_parameter("weight", None)
+        if config.store_master_weights:
+            self.weight = weight
+        else:
+            rounded = stored.round_weight(weight, config, dict(self.named_buffers()))
+            if config.packed:
+                set_weight(self, rounded)
+            else:
+                self.dqweight = nn.Parameter(rounded, requires_grad=False)
+        self.register_parameter("bias", linear.bias)
+
+    def _default_buffers(self, weight: Tensor) -> dict[str, Tensor]:
+        config = self.config
+        scale = torch.full((1,), config.global_scale, dtype=torch.float32, device=weight.device)
+        matrix = rotation_matrix(config.transform_init, config.hadamard_group_size)
+        return {name: scale.clone() for name in GLOBAL_SCALES} | {
+            name: matrix.to(weight.device, weight.dtype, copy=True) for name in MATRICES
+        }
+
+    def reset_parameters(self) -> None:
+        """After `to_empty`, the buffers need their values too."""
+        if not self.config.store_master_weights:
+            raise UnsupportedError("only an FPQuantLinear with master weights can be initialized")
+        super().reset_parameters()
+        for name, default in self._default_buffers(self.weight).items():
+            getattr(self, name).copy_(default)
+
+    def forward(self, input: Tensor) -> Tensor:
+        device = self.forward_hadamard_matrix.device
+        if input.shape[-1:] != (self.in_features,) or input.device != device:
+            raise ConfigError(
+                f"an FPQuantLinear of {self.in_features} inputs on {device} cannot take shape "
+                f"{tuple(input.shape)} on {input.device}"
+            )
+        if not input.is_meta and torch.is_autocast_enabled(device.type):
+            input = input.to(torch.get_autocast_dtype(device.type))
+        weight = self.dqweight if self.config.weight_keys == ("dqweight",) else self.weight
+        master = weight if weight.requires_grad and torch.is_grad_enabled() else None
+        if master is not None and not self.config.store_master_weights:
+            raise UnsupportedError(
+                "this FPQuantLinear's weight requires a gradient, but it is stored rounded. "
+                "Train it with store_master_weights=True."
+            )
+        tokens = input.reshape(input.shape[:-1].numel(), self.in_features)
+        output: Tensor = Product.apply(tokens, master, self.bias, self)  # type: ignore[no-untyped-call]
+        return output.view(*input.shape[:-1], self.out_features)
+
+    def packed_weight(self) -> tuple[Fp4Packing, Parts]:
+        """Whole only while its engine, if it has one, has gathered it."""
+        weight = self.weight
+        if not isinstance(weight, QuantizedWeight) or not isinstance(weight.packing, Fp4Packing):
+            raise UnsupportedError(
+                "this FPQuantLinear's packed weight is sharded, or was replaced, as by tying it"
+            )
+        return weight.packing, weight.require_whole("FPQuantLinear")
+
+    @property
+    def qweight(self) -> Tensor:
+        """A packed layer's codes, two to a byte."""
+        return self._part("codes")
+
+    @property
+    def scales(self) -> Tensor:
+        """A packed layer's block scales, as bytes."""
+        return self._part("scales")
+
+    def _part(self, name: str) -> Tensor:
+        if not isinstance(self.weight, QuantizedWeight):
+            raise AttributeError(name)
+        return self.weight.parts[name]
+
+    def _on_dequantized(self) -> None:
+        """`dequantize_weights` has undone the rotation, so this is a plain layer again."""
+        for name in (*BUFFERS, "config"):
+            delattr(self, name)
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Global scales stay float32: in 16 bits they would round or overflow."""
+        exact = {name: getattr(self, name) for name in GLOBAL_SCALES}
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, scale in exact.items():
+            if (moved := getattr(self, name)).dtype != scale.dtype:
+                setattr(self, name, scale.to(moved.device))
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """A sharded weight keeps the key `weight`, under which its engine knows it."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if self.config.packed and not stored.is_sharded(stored_weight(self)):
+            parts = self.packed_weight()[1]
+            del destination[f"{prefix}weight"]
+            destination[f"{prefix}qweight"] = parts["codes"]
+            destination[f"{prefix}scales"] = parts["scales"]
+            if "global_scales" in parts and self.out_features:
+                destination[f"{prefix}weight_global_scale"] = parts["global_scales"][0].clone()
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        """Takes FP-Quant's keys or a full-precision `weight`. `state` is this load's own copy."""
+        stored.adapt(self, state, prefix)
+        given, held = state.get(f"{prefix}weight"), stored_weight(self)
+        if self.config.packed and isinstance(given, QuantizedWeight) and held is not None:
+            state[f"{prefix}weight"] = self._receive(given, held, f"{prefix}weight")
+        super()._load_from_state_dict(state, prefix, metadata, *rest)  # type: ignore[no-untyped-call]
+
+    def _receive(self, given: QuantizedWeight, held: Tensor, key: str) -> Tensor:
+        """A checkpoint may bring another rotation than its config names."""
+        ours: Any = packing_of(self)
+        if ours is None or given.shape != (self.out_features, self.in_features):
+            return given
+        if given.packing != ours.resized(0, len(given)):
+            if not stored.differs_in_rotation_or_dtype(given.packing, ours):
+                raise CheckpointError(f"{key} is {given.packing}, and the layer holds {ours}")
+            if type(held) is not QuantizedWeight:
+                raise CheckpointError(
+                    f"{key} is {given.packing}, and the layer holds {ours}. Load it before an "
+                    "engine takes the model."
+                )
+            empty = QuantizedWeight(given.packing, given.packing.zeros(held.device), held.dtype)
+            set_weight(self, empty)
+        if hasattr(held, "device_mesh"):  # FSDP2 was given a whole checkpoint
+            from torch.distributed.tensor import distribute_tensor
+
+            mesh, placements = held.device_mesh, held.placements  # type: ignore[attr-defined]
+            return distribute_tensor(given.to(held.dtype), mesh, placements, src_data_rank=None)
+        return given.to(held.dtype)
+
+    def extra_repr(self) -> str:
+        config = self.config
+        mode = "pseudo" if config.pseudoquantization else "packed"
+        mode = "master" if config.store_master_weights else mode
+        return f"{super().extra_repr()}, {config.forward_dtype} {config.forward_method}, {mode}"
+
+
+def is_convertible(layer: nn.Module) -> bool:
+    """Not a layer with a forward pass of its own, nor one whose parent never calls it."""
+    if isinstance(layer, FPQuantLinear):
+        return True
+    unused = isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward and not unused
+
+
+def check_layer(linear: nn.Module, config: FPQuantConfig) -> None:
+    """Whether `from_linear` can take it. No value is read."""
+    if not is_convertible(linear):
+        raise ConfigError(f"FP-Quant takes an nn.Linear, not a {type(linear).__name__}")
+    weight, size = stored_weight(linear), config.hadamard_group_size
+    if packing_of(linear) or (weight is None and isinstance(linear, FPQuantLinear)):
+        raise ConfigError("its weight is quantized already")
+    if type(weight) is not nn.Parameter or stored.is_sharded(weight):
+        raise UnsupportedError("its weight is sharded or not a plain parameter. Convert it first.")
+    if weight.dtype not in minifloats.DTYPES:
+        raise ConfigError(f"its weight is {weight.dtype}, not float32, bfloat16 or float16")
+    if weight.shape[1] % size:
+        raise ConfigError(
+            f"hadamard_group_size={size} does not divide in_features={weight.shape[1]}. Choose "
+            "another size, or list the layer in modules_to_not_convert."
+        )
+
+
+def _checked(linear: nn.Module, config: Any) -> FPQuantConfig:
+    config = FPQuantConfig.from_dict({} if config is None else config)
+    check_layer(linear, config)
+    return config  # type: ignore[no-any-return]

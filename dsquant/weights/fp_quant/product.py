@@ -1,0 +1,104 @@
+"""An `FPQuantLinear`'s product and its gradients. No rounded operand is kept between the two."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dsquant.kernels import minifloats
+from dsquant.kernels.rotations import rotate
+from dsquant.weights.fp_quant import gradients
+
+if TYPE_CHECKING:
+    from dsquant.weights.fp_quant.linear import FPQuantLinear
+
+
+class Product(torch.autograd.Function):
+    """`master` is None for a frozen weight, which is read from the layer in each pass because an
+    engine may have moved it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, master: Tensor | None, bias: Tensor | None, layer: "FPQuantLinear"
+    ) -> Tensor:
+        config = layer.config
+        for_inputs, for_weight = ctx.needs_input_grad[:2]
+        clips = config.forward_method == "quest"
+        ctx.layer, ctx.config = layer, config
+        ctx.save_for_backward(inputs if for_weight or (for_inputs and clips) else None, master)
+
+        rounded = _round(layer, inputs, layer.act_global_scale)[0]
+        bias = None if bias is None else bias.to(inputs.dtype)
+        if config.packed:
+            packing, parts = layer.packed_weight()
+            return packing.rotated_product(rounded, parts, bias)
+        weight = _rounded_weight(layer, master, inputs.dtype)[0]
+        return functional.linear(rounded, weight.to(inputs.dtype), bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        layer, config, (inputs, master) = ctx.layer, ctx.config, ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad[:3]
+        of_bias = grad.sum(0) if for_bias else None
+        real = config.store_master_weights and not config.pseudoquantization
+        if real and config.backward_dtype == "bf16":  # FP-Quant takes the operands as they were
+            of_inputs = grad @ _master(layer, master).to(grad.dtype) if for_inputs else None
+            return of_inputs, grad.T @ inputs if for_weight else None, of_bias, None
+
+        eight_bits, rotation = config.backward_dtype == "mxfp8", layer.forward_hadamard_matrix
+        grad = gradients.mxfp8_gradient(grad) if eight_bits else grad
+
+        def through(grad: Tensor, operand: Tensor, unclipped: Tensor | None) -> Tensor:
+            if eight_bits:
+                product = gradients.mxfp8_product(grad, operand, config.global_scale)
+            elif config.backward_dtype == "mxfp4":
+                product = gradients.mxfp4_product(grad, operand, rotation)
+            else:
+                product = grad @ operand.to(grad.dtype)
+            return rotate(product if unclipped is None else product * unclipped, rotation.T)
+
+        rounded = kept_inputs = None
+        if inputs is not None:
+            rounded, kept_inputs = _round(layer, inputs, layer.act_global_scale, backward=True)
+        weight, kept_weight = _rounded_weight(layer, master, grad.dtype, backward=True)
+        of_inputs = through(grad, weight, kept_inputs) if for_inputs else None
+        of_weight = None
+        if for_weight and rounded is not None:
+            of_weight = through(grad.T, rounded, kept_weight)
+        return of_inputs, of_weight, of_bias, None
+
+
+def _round(
+    layer: "FPQuantLinear", values: Tensor, global_scale: Tensor, backward: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The rotated, rounded values, and for a backward pass which ones quest did not clip.
+
+    An MXFP8 backward pass rounds the values again before it divides by the global scale.
+    """
+    config = layer.config
+    rounding = (config.codec, global_scale, layer.forward_hadamard_matrix)
+    if backward and config.backward_dtype == "mxfp8" and config.forward_method == "abs_max":
+        return minifloats.dequantize(*minifloats.quantize(values, *rounding), config.codec), None
+    mask = backward and config.forward_method == "quest"
+    return minifloats.fake_quantize(values, *rounding, mask=mask)
+
+
+def _rounded_weight(
+    layer: "FPQuantLinear", master: Tensor | None, dtype: torch.dtype, backward: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """As `_round` gives it, in whichever way the layer stores it."""
+    config = layer.config
+    if config.store_master_weights:
+        return _round(layer, _master(layer, master), layer.weight_global_scale, backward)
+    if config.pseudoquantization:
+        return layer.dqweight, None
+    packing, parts = layer.packed_weight()
+    if config.backward_dtype == "mxfp8":
+        return minifloats.dequantize(*packing.stored(parts)[:3]), None
+    return minifloats.dequantize(*packing.stored(parts), dtype), None
+
+
+def _master(layer: "FPQuantLinear", master: Tensor | None) -> Tensor:
+    return layer.weight if master is None else master

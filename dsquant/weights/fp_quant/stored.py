@@ -1,0 +1,212 @@
+"""FP-Quant's tensors: making them from a float weight, and reading them from a checkpoint."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from dsquant.errors import CheckpointError, ConfigError
+from dsquant.kernels import minifloats
+from dsquant.kernels.fp4 import FOREIGN, Fp4Packing
+from dsquant.kernels.packing import Packing
+from dsquant.kernels.rotations import KINDS, rotation_matrix
+from dsquant.tensors import QuantizedWeight
+from dsquant.weights.fp_quant.config import FPQuantConfig
+from dsquant.weights.layers import packing_of
+from dsquant.weights.selection import stored_weight
+
+if TYPE_CHECKING:
+    from dsquant.weights.fp_quant.linear import FPQuantLinear
+
+GLOBAL_SCALES = ("weight_global_scale", "act_global_scale")
+MATRICES = ("forward_hadamard_matrix", "backward_hadamard_matrix")
+BUFFERS = (*GLOBAL_SCALES, *MATRICES)
+WEIGHTS = ("weight", "dqweight", "qweight", "scales")
+
+_SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
+
+
+def is_sharded(weight: Tensor | None) -> bool:
+    return hasattr(weight, "ds_id") or hasattr(weight, "_local_tensor")
+
+
+def require_keys(
+    config: FPQuantConfig, needed: Collection[str], found: Collection[str], prefix: str
+) -> None:
+    """Early checkpoints have no global scales. Those of MXFP4 are constants, and can be missed."""
+    scales = GLOBAL_SCALES if config.forward_dtype == "nvfp4" else ()
+    if missing := [prefix + key for key in (*needed, MATRICES[0], *scales) if key not in found]:
+        raise CheckpointError(f"the {config.forward_dtype} checkpoint lacks {', '.join(missing)}")
+
+
+def round_weight(weight: Tensor, config: FPQuantConfig, buffers: Mapping[str, Tensor]) -> Tensor:
+    """A `QuantizedWeight`, or pseudoquantization's rotated floats."""
+    matrix, scale = buffers[MATRICES[0]], buffers[GLOBAL_SCALES[0]]
+    if config.packed:
+        codes, scales = minifloats.quantize(weight, config.codec, scale, matrix)
+        rounded: Tensor = _packed(codes, scales, config, weight.dtype, buffers)
+        sound = weight.is_meta or not (scales == config.codec.scale_bytes[2]).any()
+    else:
+        rounded = minifloats.fake_quantize(weight, config.codec, scale, matrix)[0]
+        sound = weight.is_meta or bool(rounded.isfinite().all())
+    if not sound:
+        raise ConfigError(f"cannot quantize values that are not finite in {weight.dtype}")
+    return rounded
+
+
+def _packed(
+    codes: Tensor,
+    scales: Tensor,
+    config: FPQuantConfig,
+    dtype: torch.dtype,
+    buffers: Mapping[str, Tensor],
+) -> QuantizedWeight:
+    packing = Fp4Packing(
+        config.forward_dtype,
+        (len(codes), 2 * codes.shape[1]),
+        dtype,
+        config.forward_method,
+        _kind(buffers[MATRICES[0]], config.transform_init),
+        config.hadamard_group_size,
+        activations=False,
+    )
+    return QuantizedWeight(packing, packing.assemble(codes, scales, buffers[GLOBAL_SCALES[0]]))
+
+
+def _kind(matrix: Tensor, expected: str) -> str:
+    """FP-Quant's exporter stores its matrix, and leaves `transform_init` out of the config."""
+    if matrix.is_meta:
+        return expected
+    values = matrix.to("cpu", torch.float32)
+    for kind in KINDS:
+        if torch.allclose(values, rotation_matrix(kind, len(matrix)), rtol=2**-8, atol=0):
+            return kind
+    return FOREIGN
+
+
+def differs_in_rotation_or_dtype(given: Packing, held: Fp4Packing) -> bool:
+    """And in nothing else but the number of rows, which sharding changes."""
+    same = {"rotation": held.rotation, "dtype": held.dtype, "shape": held.shape}
+    return isinstance(given, Fp4Packing) and dataclasses.replace(given, **same) == held  # type: ignore[arg-type]
+
+
+def global_scale(key: str, given: Tensor, config: FPQuantConfig) -> Tensor:
+    """As a layer holds it."""
+    if given.numel() != 1:
+        raise CheckpointError(f"{key} has the shape {tuple(given.shape)}, and should be one number")
+    scale = given.detach().reshape(1).float()
+    if scale.is_meta:
+        return scale
+    if not 0 < scale.item() < torch.inf:
+        raise CheckpointError(f"{key} is {scale.item()}, and should be finite and above 0")
+    if config.forward_dtype == "mxfp4" and scale.item() != config.global_scale:
+        raise CheckpointError(
+            f"{key} is {scale.item()}, and mxfp4 with forward_method={config.forward_method!r} "
+            f"has {config.global_scale}"
+        )
+    return scale
+
+
+def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
+    """Check the layer's entries in `state`, and turn them into the tensors that it holds."""
+    config, held = layer.config, stored_weight(layer)
+    ours = "dqweight" if held is None else "weight"
+    given = {}
+    for name in (*WEIGHTS, *BUFFERS):
+        if isinstance(tensor := state.get(prefix + name), Tensor):
+            partitioned = name == ours and hasattr(layer._parameters[ours], "ds_id")
+            if tensor.numel() or partitioned or 0 in (layer.in_features, layer.out_features):
+                given[name] = tensor
+            else:  # transformers saves empty stand-ins for the other modes' tensors
+                del state[prefix + name]
+    keys = config.weight_keys
+    rounded = not config.store_master_weights and any(key in given for key in keys)
+    if not rounded and "weight" not in given:
+        state.update({prefix + key: value for key, value in _buffers(layer, given, prefix).items()})
+        return
+    if rounded or given.keys() & BUFFERS:  # and not a plain layer's state
+        require_keys(config, keys if rounded else (), given, prefix)
+    adapted = dict(layer.named_buffers(recurse=False))
+    if adapted[MATRICES[0]].is_meta:  # it is being filled by assignment
+        first = next(iter(given.values()))
+        adapted = layer._default_buffers(first.new_empty(0, dtype=adapted[MATRICES[0]].dtype))
+    adapted |= _buffers(layer, given, prefix)
+
+    weight, shape = given.get("weight"), (layer.out_features, layer.in_features)
+    if rounded and config.packed:
+        adapted[ours] = _read_packed(layer, given, adapted, prefix)
+    elif rounded:
+        if not is_sharded(layer._parameters[ours]):  # or its engine checks each shard
+            adapted[ours] = _finite(given, ours, prefix, shape, _compute_dtype(layer))
+    elif not config.store_master_weights and _is_float_matrix(weight):
+        values = _finite(given, "weight", prefix, shape, _compute_dtype(layer))
+        adapted[ours] = round_weight(values, config, adapted)
+    if ours in adapted:
+        for name in ("weight", *keys):
+            state.pop(prefix + name, None)
+    state.update({prefix + name: tensor for name, tensor in adapted.items()})
+
+
+def _compute_dtype(layer: "FPQuantLinear") -> torch.dtype:
+    packing = packing_of(layer)
+    return packing.dtype if packing else layer.get_parameter("dqweight").dtype
+
+
+def _is_float_matrix(weight: Tensor | None) -> bool:
+    """And neither flat bytes nor packed, whole or in shards."""
+    local = getattr(weight, "_local_tensor", weight)
+    return local is not None and local.dim() == 2 and not isinstance(local, QuantizedWeight)
+
+
+def _buffers(layer: "FPQuantLinear", given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    config, buffers = layer.config, {}
+    # FP-Quant's emulation of MXFP4 never reads the global scales.
+    ignored = config.pseudoquantization and config.forward_dtype == "mxfp4"
+    for name in given.keys() & GLOBAL_SCALES:
+        scale = given[name].new_full((1,), config.global_scale) if ignored else given[name]
+        buffers[name] = global_scale(prefix + name, scale, config)
+    for name in given.keys() & MATRICES:
+        shape = (config.hadamard_group_size, config.hadamard_group_size)
+        buffers[name] = _finite(given, name, prefix, shape, getattr(layer, name).dtype)
+    return buffers
+
+
+def _read_packed(
+    layer: "FPQuantLinear", given: dict[str, Tensor], buffers: dict[str, Tensor], prefix: str
+) -> QuantizedWeight:
+    config, rows = layer.config, layer.out_features
+    codes = _bytes(given, "qweight", prefix, torch.float4_e2m1fn_x2)
+    _require_shape(f"{prefix}qweight", codes, (rows, layer.in_features // 2))
+    scales = _bytes(given, "scales", prefix, _SCALE_DTYPES[config.forward_dtype])
+    blocks = layer.in_features // config.codec.block
+    if scales.shape == (rows + -rows % 128, blocks + -blocks % 4):  # as QuTLASS pads them
+        scales = scales[:rows, :blocks]
+    _require_shape(f"{prefix}scales", scales, (rows, blocks))
+    weight = _packed(
+        codes.contiguous(), scales.contiguous(), config, _compute_dtype(layer), buffers
+    )
+    weight.packing.check(weight.parts, f"{prefix}scales")
+    return weight
+
+
+def _bytes(given: dict[str, Tensor], name: str, prefix: str, typed: torch.dtype) -> Tensor:
+    if given[name].dtype not in (torch.uint8, typed):
+        raise CheckpointError(f"{prefix}{name} is {given[name].dtype}, and should be torch.uint8")
+    return given[name].detach().view(torch.uint8)
+
+
+def _finite(
+    given: dict[str, Tensor], name: str, prefix: str, shape: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
+    _require_shape(prefix + name, given[name], shape)
+    values = given[name].detach().to(dtype)
+    if not given[name].is_floating_point() or not (values.is_meta or values.isfinite().all()):
+        raise CheckpointError(f"{prefix}{name} should hold floats that are finite in {dtype}")
+    return values
+
+
+def _require_shape(key: str, tensor: Tensor, shape: tuple[int, int]) -> None:
+    if tensor.shape != shape:
+        raise CheckpointError(f"{key} has the shape {tuple(tensor.shape)}, and should have {shape}")
