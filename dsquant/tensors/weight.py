@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.kernels import traced
 from dsquant.kernels.packing import Packing, Parts, device_of, packing_for
 from dsquant.tensors.base import QuantizedTensor
 
@@ -30,17 +31,23 @@ class QuantizedWeight(QuantizedTensor):
     @staticmethod
     def __new__(
         cls: type["QuantizedWeight"],
-        packing: Packing,
-        parts: Parts,
+        packing: "Packing | QuantizedWeight",
+        parts: Parts | None = None,
         dtype: torch.dtype | None = None,
         window: Window | None = None,
+        requires_grad: bool = False,
     ) -> "QuantizedWeight":
+        if isinstance(packing, QuantizedWeight):  # accelerate calls type(parameter)(moved, ...)
+            return torch.nn.Parameter(packing, requires_grad)  # type: ignore[return-value]
+        parts = parts or {}
         packing.check_layout(parts, "QuantizedWeight")
         size, stride, offset = window or (packing.shape, None, None)
         self = torch.Tensor._make_wrapper_subclass(
             cls, size, stride, offset, dtype=dtype or packing.dtype, device=device_of(parts)
         )
         self.packing = packing
+        # A part that is a Parameter would look like one of the compiler's stand-ins.
+        parts = {k: v.detach() if type(v) is torch.nn.Parameter else v for k, v in parts.items()}
         self.__dict__.update(parts)  # as attributes, where PyTorch looks for inner tensors
         return self
 
@@ -87,7 +94,12 @@ class QuantizedWeight(QuantizedTensor):
 
     def dequantize(self) -> torch.Tensor:
         """The values as a new tensor of this dtype."""
-        values = self.packing.dequantize(self.parts).to(self.dtype)
+        packing, parts = self.packing, self.parts
+        if traced.is_traced(parts):
+            values: torch.Tensor = traced.dequantize(*traced.arguments(packing, parts))
+        else:
+            values = packing.dequantize(parts)
+        values = values.to(self.dtype)
         return values if self.is_whole else values.as_strided(*self.window)
 
     def _write(self, source: torch.Tensor, non_blocking: bool) -> None:
@@ -143,6 +155,21 @@ class QuantizedWeight(QuantizedTensor):
             )
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update(value.parts, packing=value.packing, padded_rows=value.padded_rows)
+
+    def share_memory_(self) -> "QuantizedWeight":
+        for part in self.parts.values():
+            part.share_memory_()  # type: ignore[no-untyped-call]
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self.parts.values())  # type: ignore[no-untyped-call]
+
+    def storage(self) -> NoReturn:
+        """What safetensors, and so `save_pretrained`, asks for."""
+        raise UnsupportedError(
+            "a quantized weight has no storage of floats. Save the model with dsquant.save_model "
+            "or torch.save, or call dsquant.dequantize_weights(model) first."
+        )
 
     @classmethod
     def __torch_function__(  # type: ignore[override]
@@ -225,6 +252,11 @@ class QuantizedWeight(QuantizedTensor):
     ) -> "QuantizedWeight":
         packing, dtype, offset = context
         return QuantizedWeight(packing, inner, dtype, (outer_size, outer_stride, offset))
+
+    def _stable_hash_for_caching(self) -> str:
+        """The key of torch.compile's cache."""
+        strides = [part.stride() for part in self.parts.values()]
+        return repr((self, self.packing, self.window, strides, self.requires_grad))
 
 
 def _as_parameter(weight: QuantizedWeight, parameter: bool) -> torch.Tensor:

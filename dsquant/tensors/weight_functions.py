@@ -1,11 +1,14 @@
 """What Linear, Conv1D and Embedding call, on a packed weight. No decoded weight is kept."""
 
+import math
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.kernels import traced
 from dsquant.tensors.weight import QuantizedWeight
 
 
@@ -48,12 +51,18 @@ def product(
     if not inputs.is_meta and torch.is_autocast_enabled(kind) and inputs.dtype != torch.float64:
         inputs = inputs.to(torch.get_autocast_dtype(kind))
     bias = None if bias is None else bias.to(inputs.dtype)
-    tokens = inputs.reshape(inputs.shape[:-1].numel(), width)
-    if torch.is_grad_enabled() and (inputs.requires_grad or getattr(bias, "requires_grad", False)):
-        out: torch.Tensor = _Product.apply(tokens, bias, weight, input_dim)  # type: ignore[no-untyped-call]
+    tokens, parts = inputs.reshape(math.prod(inputs.shape[:-1]), width), weight.parts
+    needs_grad = inputs.requires_grad or (bias is not None and bias.requires_grad)
+    out: torch.Tensor
+    if traced.is_traced(parts):
+        out = traced.product(*traced.arguments(weight.packing, parts), tokens, input_dim, bias)
+    elif needs_grad and torch.is_grad_enabled():
+        out = _Product.apply(tokens, bias, weight, input_dim)  # type: ignore[no-untyped-call]
     else:
-        out = weight.packing.product(tokens, weight.parts, input_dim, bias)
-    return out.view(*inputs.shape[:-1], outputs)
+        out = weight.packing.product(tokens, parts, input_dim, bias)
+    if inputs.dim() != 2:  # not as a view, on which an in-place operator would drop FSDP2's hook
+        out = torch.ops.aten._unsafe_view.default(out, (*inputs.shape[:-1], outputs))
+    return out
 
 
 def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
@@ -66,8 +75,23 @@ def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
             f"{weight!r} requires a gradient, but quantized weights are frozen. Exclude its layer "
             "from quantization, or call dsquant.dequantize_weights(model)."
         )
-    plain = all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in others if x is not None)
-    return plain and weight.dim() == 2 and weight.is_whole
+    if weight.dim() != 2 or not weight.is_whole:
+        return False
+    if traced.is_traced(weight.parts):
+        return True
+    # These see operators only, and would miss a kernel's work.
+    watched = (
+        any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in others if x is not None)
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+    if watched and getattr(weight.packing, "activations", False):
+        raise UnsupportedError(
+            f"{weight!r} quantizes its inputs, which needs plain tensors outside torch.func, "
+            "torch.jit and forward-mode gradients"
+        )
+    return not watched
 
 
 def _can_multiply(
@@ -110,7 +134,11 @@ def embedding(
     """Decodes only the rows that are asked for. `max_norm` bounds those, and not the weight."""
     if not _is_packed_case(weight, input):
         return NotImplemented
-    rows = weight.packing.take_rows(weight.parts, input.reshape(-1)).to(weight.dtype)
+    packing, parts, indices = weight.packing, weight.parts, input.reshape(-1)
+    if traced.is_traced(parts):
+        rows = traced.take_rows(*traced.arguments(packing, parts), indices).to(weight.dtype)
+    else:
+        rows = packing.take_rows(parts, indices).to(weight.dtype)
     if max_norm is not None:
         rows = rows.renorm(norm_type, 0, max_norm)
     return rows.view(*input.shape, weight.shape[1])

@@ -10,7 +10,7 @@ from torch import nn
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.packing import Packing
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.selection import stored_weight
+from dsquant.weights.selection import is_conv1d, stored_weight
 
 _ATTRIBUTE = "dsquant_layout"
 
@@ -57,20 +57,34 @@ class _CarriesWeight(nn.Module):
     _plain_class: type[nn.Module]
 
     @property
+    @torch._disable_dynamo
     def weight(self) -> torch.Tensor | None:
         """A view of the carrier, or the carrier itself while ZeRO-3 has released it."""
         if "weight" not in self._parameters:
             raise AttributeError("weight")
         carrier = self._parameters["weight"]  # under ZeRO-3, this may gather it
-        if carrier is None or layout_of(carrier) is None or not carrier.numel():
+        if carrier is None or layout_of(carrier) is None:
             return carrier
         packing, dtype = _checked_layout(carrier)
-        weight = QuantizedWeight(packing, packing.unflatten(carrier), dtype)
+        weight: Any
+        if carrier.numel():
+            weight = QuantizedWeight(packing, packing.unflatten(carrier), dtype)
+            weight._is_param = True  # what nn.Parameter() does to a subclass, without its detach
+        elif is_conv1d(self):  # peft reads its features from ds_shape, which is flat in a carrier
+            weight = nn.Parameter(carrier.new_empty(0), requires_grad=False)
+            weight.ds_shape = torch.Size(packing.shape)
+        else:
+            return carrier
         weight.carrier = carrier
-        return weight
+        return weight  # type: ignore[no-any-return]
+
+    @torch._disable_dynamo
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Never compiled: a graph would keep this step's views for the backward pass."""
+        return super().forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, QuantizedWeight) and value.carrier is not None:
+        if isinstance(value, torch.Tensor) and getattr(value, "carrier", None) is not None:
             value = value.carrier  # tying by assignment
         super().__setattr__(name, value)
 

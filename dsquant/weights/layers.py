@@ -9,10 +9,11 @@ from torch import nn
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels.packing import Packing
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.carrier import adapt_class, layout_of, mark_carrier, to_carrier
+from dsquant.weights.carrier import adapt_class, layout_of, to_carrier
 from dsquant.weights.selection import stored_weight
 
 Layers = nn.Module | Iterable[nn.Module]
+Holders = dict[int, list[tuple[nn.Module, str]]]
 
 
 def packing_of(layer: nn.Module) -> Packing | None:
@@ -37,32 +38,40 @@ def set_weight(layers: Layers, weight: torch.Tensor) -> nn.Parameter:
     return weight
 
 
-def hold_flat(layers: Layers, packing: Packing, carrier: nn.Parameter) -> None:
-    """For a parameter that holds the flat bytes already, and may be partitioned."""
-    set_weight(layers, mark_carrier(carrier, packing))
-
-
-def replace_weight(model: nn.Module, old: torch.Tensor, new: torch.Tensor) -> nn.Parameter:
-    """Wherever `model` holds `old`, so that ties stay."""
-    new = set_weight([module for module in model.modules() if stored_weight(module) is old], new)
+def holders_of(model: nn.Module) -> Holders:
+    """Where each parameter is registered, by its id."""
+    holders: Holders = {}
     for module in model.modules():
-        for name in [name for name, held in module._parameters.items() if held is old]:
-            if layout_of(new):
-                raise ConfigError(
-                    f"{type(module).__name__}.{name} is tied to a quantized weight. Under "
-                    "DeepSpeed, only parameters named 'weight' can be; exclude its layer."
-                )
-            module._parameters[name] = new
+        for name, held in module._parameters.items():
+            holders.setdefault(id(held), []).append((module, name))
+    return holders
+
+
+def replace_weight(
+    model: nn.Module, old: torch.Tensor, new: torch.Tensor, holders: Holders | None = None
+) -> nn.Parameter:
+    """Wherever `model` holds `old`, so that ties stay. In a loop, pass `holders_of(model)`."""
+    holders = holders_of(model) if holders is None else holders
+    places = holders.pop(id(old), [])
+    others = [(module, name) for module, name in places if name != "weight"]
+    if others and layout_of(new):
+        raise ConfigError(
+            f"{type(others[0][0]).__name__}.{others[0][1]} is tied to a quantized weight. Under "
+            "DeepSpeed, only parameters named 'weight' can be; exclude its layer."
+        )
+    new = set_weight([module for module, name in places if name == "weight"], new)
+    for module, name in others:
+        module._parameters[name] = new
+    holders[id(new)] = places
     return new
 
 
-def flatten_weights(model: nn.Module, dtype: torch.dtype) -> list[nn.Parameter]:
+def flatten_weights(model: nn.Module, dtype: torch.dtype) -> None:
     """Turn each `QuantizedWeight` into a carrier of `dtype`, one at a time."""
-    carriers = []
+    holders = holders_of(model)
     for module in model.modules():
         if isinstance(weight := stored_weight(module), QuantizedWeight):
-            carriers.append(replace_weight(model, weight, to_carrier(weight, dtype)))
-    return carriers
+            replace_weight(model, weight, to_carrier(weight, dtype), holders)
 
 
 def _pack_incoming(
@@ -73,14 +82,25 @@ def _pack_incoming(
     given = state.get(key)
     if held is None or packing is None or not isinstance(given, torch.Tensor):
         return
-    if hasattr(held, "_local_tensor") or not given.numel():  # FSDP2 copies shards; ZeRO-3 has none
-        return
     assigning = metadata.get("assign_to_params_buffers", False)
-    weight = _as_packed(given, packing, key, any_packing=assigning)
-    if layout := layout_of(held):
-        state[key] = to_carrier(weight, layout.dtype)
-    else:
-        state[key] = weight if isinstance(given, QuantizedWeight) else weight.to(held.dtype)
+    if hasattr(held, "_local_tensor"):
+        if assigning and hasattr(given, "_local_tensor"):  # copy_ would quantize by itself
+            state[key] = _packed_shard(given, packing, key)
+    elif given.numel():  # ZeRO-3 saves an empty tensor in a partitioned weight's place
+        weight = _as_packed(given, packing, key, any_packing=assigning)
+        if layout := layout_of(held):
+            state[key] = to_carrier(weight, layout.dtype)
+        else:
+            state[key] = weight if isinstance(given, QuantizedWeight) else weight.to(held.dtype)
+
+
+def _packed_shard(given: Any, packing: Packing, key: str) -> Any:
+    """For a DTensor. An empty shard may come without its other dimensions."""
+    local = given.to_local() if packing.shape[0] else given.to_local().reshape(packing.shape)
+    shard = _as_packed(local, packing, key, any_packing=True).to(given.dtype)
+    return type(given).from_local(
+        shard, given.device_mesh, given.placements, shape=given.shape, stride=given.stride()
+    )
 
 
 def _as_packed(
@@ -92,12 +112,8 @@ def _as_packed(
         elif given.dim() == 1:
             weight = QuantizedWeight.from_flat(packing, given)
         else:
-            return QuantizedWeight(
-                packing,
-                packing.quantize(
-                    given.dequantize() if isinstance(given, QuantizedWeight) else given
-                ),
-            )
+            values = given.dequantize() if isinstance(given, QuantizedWeight) else given
+            return QuantizedWeight(packing, packing.quantize(values))
     except (ConfigError, CheckpointError) as error:
         raise CheckpointError(f"{key}: {error}") from None
     if weight.packing != packing and not (any_packing and weight.shape == packing.shape):

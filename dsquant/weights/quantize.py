@@ -11,7 +11,7 @@ from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.kernels.packing import Packing, Ranges, packing_for
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.calibration import input_importance
-from dsquant.weights.layers import packing_of, replace_weight
+from dsquant.weights.layers import holders_of, packing_of, replace_weight
 from dsquant.weights.ranges import ObserverLike, RangeChooser
 from dsquant.weights.selection import (
     Patterns,
@@ -50,8 +50,9 @@ def quantize_weights(
         name: quantize_chosen(name, _plain_weight(name, layers[name]), packing, choose)
         for name, packing in packings.items()
     }
+    holders = holders_of(model)
     for name, new in packed.items():
-        replace_weight(model, _plain_weight(name, layers[name]), new)
+        replace_weight(model, _plain_weight(name, layers[name]), new, holders)
     return model
 
 
@@ -82,8 +83,9 @@ def dequantize_weights(model: Model) -> Model:
     layers = {name: layer for name, layer in model.named_modules() if packing_of(layer)}
     for name, layer in layers.items():
         _refuse_sharded(name, stored_weight(layer), "Load its state dict into a whole model.")
+    holders = holders_of(model)
     for layer, *_ in tied_groups(layers).values():
-        replace_weight(model, stored_weight(layer), layer.weight.dequantize())  # type: ignore[arg-type, operator]
+        replace_weight(model, stored_weight(layer), layer.weight.dequantize(), holders)  # type: ignore[arg-type, operator]
     for layer in layers.values():
         if restore := getattr(layer, "_on_dequantized", None):  # a layer with a class of ours
             restore()

@@ -1,12 +1,11 @@
 """Which layers to quantize. Nothing here reads a weight's values or its shape."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 
 from torch import nn
 
-from dsquant.config import unknown_name
-from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.config import matching
+from dsquant.errors import UnsupportedError
 
 Patterns = str | Iterable[str] | None
 
@@ -41,8 +40,8 @@ def select_layers(
     if include is None:
         chosen, spared = set(layers), _ends(model, layers)
     else:
-        chosen, spared = _matching(layers, include, "include"), set()
-    spared |= _matching(layers, exclude or (), "exclude")
+        chosen, spared = matching(layers, include, "include"), set()
+    spared |= matching(layers, exclude or (), "exclude")
 
     def weights(names: Iterable[str]) -> set[int]:
         return {_identity(layers[name]) for name in names}
@@ -98,16 +97,3 @@ def _ends(model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:
         for name, layer in layers.items()
         if isinstance(layer, nn.Embedding) or layer in heads or "lm_head" in name.split(".")
     }
-
-
-def _matching(names: Iterable[str], patterns: str | Iterable[str], argument: str) -> set[str]:
-    matched = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise ConfigError(f"{argument} takes patterns of names, not {pattern!r}")
-        found = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if not found:
-            components = {component for name in names for component in name.split(".")}
-            raise unknown_name("layer", pattern, components, argument)
-        matched |= found
-    return matched

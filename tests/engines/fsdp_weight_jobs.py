@@ -1,5 +1,6 @@
 """Quantized weights under FSDP2, DDP and the plain collectives. This runs inside the ranks."""
 
+import itertools
 import warnings
 
 import torch
@@ -113,9 +114,11 @@ def full_state_dicts(format):
     state = sharded.get_model_state_dict(shard(build(format)), options=options)
     assert_identical(stored(state), stored(build(format).state_dict()))
     torch.manual_seed(1)
-    for given in (state, Awkward().state_dict()):
-        model = shard(build(format, seed=2))
-        sharded.set_model_state_dict(model, dict(given), options=options)
+    for given, device in itertools.product((state, Awkward().state_dict()), ("cpu", "meta")):
+        with torch.device(device):
+            model = build(format, seed=2)
+        sharded.set_model_state_dict(shard(model), dict(given), options=options)
+        assert isinstance(model.gate.weight.to_local(), QuantizedWeight)
         assert torch.equal(model(tokens()), build(format)(tokens()))
 
 

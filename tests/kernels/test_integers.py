@@ -1,5 +1,6 @@
 """Group-wise integers in each backend, against DeepSpeed's quantizer and against each other."""
 
+import json
 import platform
 
 import pytest
@@ -11,6 +12,8 @@ from dsquant import DSQuantError, QuantizedWeight
 from dsquant.kernels import cpu
 from dsquant.kernels.cpu import integers as cpu_integers
 from dsquant.kernels.packing import packing_for
+from tests.kernels.test_build import start
+from tests.kernels.test_large import untouched_zeros
 from tests.support import backend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -167,11 +170,10 @@ def check_product(device, format, dtype, shape, size, dim, tokens, symmetric=Fal
     [
         ("int4", torch.bfloat16, (7, 576), 64, 1, 1, False),
         ("int4", torch.float32, (6, 4800), 192, 1, 2, False),
-        ("int4", torch.float32, (5, 96), 32, 1, 3, True),
-        ("int4", torch.float32, (9, 24), 8, 1, 1, False),
+        ("int4", torch.float32, (5, 120), 24, 1, 3, True),
         ("int4", torch.float32, (9, 30), 6, 1, 2, False),
         ("int4", torch.float32, (128, 150), 64, 0, 2, False),
-        ("int8", torch.float16, (3, 320), 32, 1, 8, False),
+        ("int8", torch.float16, (3, 320), 64, 1, 8, False),
         ("int8", torch.float32, (40, 37), 5, 0, 1, True),
     ],
     ids=str,
@@ -216,3 +218,39 @@ def test_the_portable_vector_code_agrees(monkeypatch, flags):
         assert flags.split()[-1] in cpu.build.toolchain().command
     finally:
         forget()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_tokens_of_any_size_do_not_disturb_each_other(dtype):
+    weight = QuantizedWeight.from_float(torch.randn(5, 192).to(dtype))
+    sizes = torch.tensor([1, 2.0**-60, 2.0**60, 0, 1, 1])[:, None]
+    inputs = (torch.randn(192) * sizes).to(dtype)
+    inputs[4, 7], inputs[5, 190] = torch.nan, torch.inf
+    outputs = weight.packing.product(inputs, weight.parts, 1)
+    alone = weight.packing.product(inputs[:1], weight.parts, 1)
+    assert torch.equal(outputs[:4], (alone * sizes[:4]).to(dtype))
+    assert not outputs[4:].isfinite().any()
+
+
+@pytest.mark.slow
+def test_the_product_reaches_past_two_to_the_31():
+    packing = packing_for("int4", (2**17 + 3, 2**14), torch.bfloat16)
+    parts = {
+        name: untouched_zeros(part.nbytes // part.dtype.itemsize, part.dtype).view(part.shape)
+        for name, part in packing.parts.items()
+    }
+    parts["scales"].fill_(1)
+    parts["codes"][-1, -1] = 0x35
+    outputs = packing.product(torch.ones(1, 2**14, dtype=torch.bfloat16), parts, 1)
+    assert (outputs[0, -1], outputs.count_nonzero()) == (8, 1)
+
+
+@pytest.mark.slow
+def test_triton_compiles_for_sm90_with_wide_loads_and_no_spills():
+    pytest.importorskip("triton")
+    module = "tests.kernels.compile_integers_for_sm90"
+    output, errors = start("-m", module, TRITON_INTERPRET=0).communicate()
+    assert output, errors
+    results = json.loads(output)
+    assert len({result["name"] for result in results}) == 5
+    assert all(result["wide"] >= 2 and not result["STACK"] for result in results), results

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from dsquant import DSQuantError, QuantizedWeight, dequantize_weights, quantize_weights
 from dsquant.kernels.packing import Packing
-from dsquant.weights import carrier_of, flatten_weights, packing_of
+from dsquant.weights.carrier import carrier_of
+from dsquant.weights.layers import flatten_weights, packing_of
 from tests.support import assert_identical
 
 TOKENS = torch.arange(24).view(2, 12)
@@ -66,6 +67,7 @@ def test_outputs_and_gradients_are_those_of_the_decoded_model(dtype, flat):
     assert not names(plain)
     assert plain.lm_head.weight is plain.embedding.weight
     assert_identical(model(TOKENS), plain(TOKENS))
+    assert model(TOKENS)._base is None
     assert_identical(gradients(model, model(TOKENS)), gradients(plain, plain(TOKENS)))
     with torch.inference_mode():
         one, expected = model.eval()(TOKENS[:1, :1]), plain.eval()(TOKENS[:1, :1])
@@ -260,3 +262,36 @@ def test_peft_trains_adapters_and_merges_only_into_decoded_weights():
             model.merge_adapter(safe_merge=safe)
     assert_identical(model(TOKENS), expected)
     torch.testing.assert_close(dequantize_weights(model).merge_and_unload()(TOKENS), expected)
+
+
+@pytest.mark.slow
+def test_torch_compile_takes_a_whole_graph():
+    model = quantized(nn.Sequential(nn.Embedding(48, 64), nn.Linear(64, 64), nn.Linear(64, 8)))
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_identical(compiled(TOKENS), model(TOKENS))
+    assert_identical(gradients(model, compiled(TOKENS)), gradients(model, model(TOKENS)))
+
+
+def test_function_transforms_see_the_product():
+    layer, inputs = quantized(nn.Linear(64, 8)), torch.randn(64)
+    torch.testing.assert_close(torch.func.jacrev(layer)(inputs), layer.weight.dequantize())
+    with pytest.raises(DSQuantError, match="quantizes its inputs"):
+        torch.vmap(quantized(nn.Linear(64, 8), format="mxfp4", activations=True))(inputs[None])
+
+
+def test_a_model_moves_while_its_graph_and_state_dict_are_alive():
+    model = quantized(nn.Sequential(nn.Linear(64, 8)))
+    output, state = model(torch.ones(64)), model.state_dict()
+    model.half().share_memory()
+    assert model[0].weight.is_shared()
+    assert (model[0].weight.dtype, state["0.weight"].dtype) == (torch.float16, output.dtype)
+
+
+def test_accelerate_offloads_packed_weights():
+    import accelerate
+
+    model, inputs = quantized(nn.Sequential(nn.Linear(64, 8))), torch.randn(9, 64)
+    expected = model(inputs)
+    assert_identical(accelerate.cpu_offload(model, torch.device("cpu"))(inputs), expected)
+    assert model[0].weight.is_meta
+    assert packing_of(model[0])

@@ -8,7 +8,7 @@ from ctypes import c_int, c_int64, c_void_p
 import torch
 
 from dsquant.kernels.cpu import build
-from dsquant.kernels.integers import IntegerPacking
+from dsquant.kernels.integers import DEFAULT_GROUP_SIZE, IntegerPacking
 from dsquant.kernels.packing import Parts, Ranges
 from dsquant.kernels.reference import integers as reference
 
@@ -77,7 +77,8 @@ def can_multiply(packing: IntegerPacking) -> bool:
 def multiply(
     packing: IntegerPacking, inputs: torch.Tensor, parts: Parts, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    words = math.gcd(packing.group_size * packing.bits // 32, _MOST_LANES)
+    size = packing.group_size if packing.group_dim else DEFAULT_GROUP_SIZE  # columns take any
+    words = math.gcd(size * packing.bits // 32, _MOST_LANES)
     library = product_library(packing.bits, packing.dtype, words, inputs.itemsize == 2)
     function = library.multiply_rows if packing.group_dim else library.multiply_columns
     wide = inputs.float().contiguous()

@@ -1,6 +1,5 @@
 """Launching the programs of group-wise INT8 and INT4."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import triton
 
 from dsquant.kernels.integers import IntegerPacking
 from dsquant.kernels.packing import Parts, Ranges
-from dsquant.kernels.triton import OPTIONS
+from dsquant.kernels.triton import OPTIONS, _on
 from dsquant.kernels.triton import integer_programs as programs
 
 _TILE_ELEMENTS = 2048
@@ -22,7 +21,7 @@ def _launch(program: Any, count: int, first: torch.Tensor, *args: Any, **constan
         arg.view(torch.int16) if getattr(arg, "dtype", None) == torch.bfloat16 else arg
         for arg in (first, *args)
     )
-    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
+    with _on(first.device):
         program[(count,)](*passed, **constants)
 
 
