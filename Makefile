@@ -33,6 +33,7 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	"$(BIN)/python" benchmarks/step_time.py
+	"$(BIN)/python" benchmarks/optimizer_swap.py
 
 # Offload to NVMe needs libaio's headers. All else works without them, so this never fails.
 libaio:

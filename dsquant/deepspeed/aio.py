@@ -79,10 +79,10 @@ def require_size(path: str | Path, size: int) -> None:
         raise SwapError(f"the swap file {path} has {found} bytes, and {size} are needed")
 
 
-def map_file(path: str | Path, size: int) -> torch.UntypedStorage:
-    """The start of a file as memory that is read on demand. Writes to it are not stored."""
+def map_file(path: str | Path, size: int, shared: bool = True) -> torch.UntypedStorage:
+    """The start of a file as memory that is read on demand. Unless shared, writes stay private."""
     require_size(path, size)
-    return torch.UntypedStorage.from_file(str(path), False, size)  # type: ignore[no-any-return]
+    return torch.UntypedStorage.from_file(str(path), shared, size)  # type: ignore[no-any-return]
 
 
 def tensor_at(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from dsquant import integrity, kernels, log
 from dsquant.deepspeed import internals, swapped_checkpoints, universal_guard
-from dsquant.deepspeed.internals import optimizer_offload
+from dsquant.deepspeed.internals import copied_swap_folder, optimizer_offload
 from dsquant.deepspeed.internals.optimizer_offload import swapper_of
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.refusals import refuse_unsupported
@@ -102,7 +102,11 @@ def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
     for position, (group, master, shape) in enumerate(internals.masters(engine)):
         optimizer._adopt(master, (group, position, rank), ranks)
         like = torch.empty(shape, dtype=master.dtype, device="meta")
-        placement = place(like, optimizer._moments, optimizer.param_groups[group]["bits"], ranks)
+        group_bits, smallest = (
+            optimizer.param_groups[group]["bits"],
+            optimizer._options.min_8bit_size,
+        )
+        placement = place(like, optimizer._moments, group_bits, ranks, smallest)
         state_size = sum(placement.layout.nbytes(codec) for codec in placement.codecs)
         size += state_size
         elements += shape.numel()
@@ -166,17 +170,18 @@ def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
         return original(engine, *args, **kwargs)
 
 
-def _refuse_truncated(load_dir: Path, tag: Any) -> None:
+def _refuse_unreadable(engine: Any, load_dir: Path, tag: Any) -> None:
     """DeepSpeed would fail on the file's own rank alone, unnamed, and leave the others waiting."""
     if tag is None and (load_dir / "latest").is_file():
         tag = (load_dir / "latest").read_text(encoding="utf-8").strip()
     for file in sorted((load_dir / str(tag)).glob("*_states.pt")):
         if integrity.is_cut_short(file):
             raise CheckpointError(f"{file} is truncated. Nothing was loaded.")
-    if (copies := load_dir / str(tag) / "offloaded_tensors").is_dir():
+    copies = load_dir / str(tag) / copied_swap_folder.NAME
+    if copies.is_dir() and not swapper_of(engine.optimizer):
         raise CheckpointError(
-            f"{copies} holds the swap files of DeepSpeed's own optimizer, which dsquant does not "
-            "read. Nothing was loaded."
+            f"{copies} holds the swap files of DeepSpeed's own optimizer. Resume from it with "
+            'offload_optimizer.device "nvme"; what that job saves loads anywhere.'
         )
 
 
@@ -184,7 +189,7 @@ def _load(
     original: Method, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
-        _refuse_truncated(Path(load_dir), tag)
+        _refuse_unreadable(engine, Path(load_dir), tag)
     if swapper := swapper_of(engine.optimizer):
         with on_every_rank(None):
             swapper.require_intact()

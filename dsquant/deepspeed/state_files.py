@@ -44,7 +44,7 @@ class StateFiles:
         self._writing: list[torch.Tensor] = []
         self._free: list[torch.Tensor] = []
         self._locked: dict[int, torch.Tensor] = {}
-        weakref.finalize(self, _unlock, reader, writer, self._locked)
+        weakref.finalize(self, _unlock, reader, writer, self._locked).atexit = False
 
     @property
     def buffer_bytes(self) -> int:
@@ -71,7 +71,7 @@ class StateFiles:
 
     def detach(self, master: torch.Tensor) -> None:
         """For a state that was only read."""
-        if master in self._held:
+        if master in self._held and master in self._files:
             self._exchange(master, self._attached, self._files[master].placeholders)
             self._attached = {}
             self._free.append(self._held.pop(master))

@@ -12,6 +12,7 @@ from deepspeed.checkpoint.utils import torch_load_mmap
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from dsquant.convert import torch_files
+from dsquant.deepspeed.internals import copied_swap_folder
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.errors import SwapError
 
@@ -19,8 +20,9 @@ from dsquant.errors import SwapError
 class _Files(TorchCheckpointEngine):  # type: ignore[misc]
     """Files get their names once every rank has written its own, so a failure replaces nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Any) -> None:
         super().__init__()
+        self._engine = engine
         self._staged: dict[Path, Path] = {}
         self._error: SwapError | None = None
 
@@ -53,14 +55,20 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
         """As DeepSpeed does, but the optimizer's tensors stay on disk until they are copied."""
         if not str(path).endswith("_optim_states.pt"):
             return super().load(path, map_location)
-        try:
-            return torch_load_mmap(path, map_location=map_location, weights_only=False)
-        except RuntimeError as error:
-            if "unable to mmap" not in str(error):
-                raise
-        # Linux refuses a private mapping that is larger than the memory.
-        with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
-            return torch_load_mmap(path, map_location=map_location, weights_only=False)
+        content = _mapped(path, map_location)
+        copied_swap_folder.fill_in(self._engine, content, Path(path).parent)
+        return content
+
+
+def _mapped(path: str, map_location: Any) -> Any:
+    try:
+        return torch_load_mmap(path, map_location=map_location, weights_only=False)
+    except RuntimeError as error:
+        if "unable to mmap" not in str(error):
+            raise
+    # Linux refuses a private mapping that is larger than the memory.
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        return torch_load_mmap(path, map_location=map_location, weights_only=False)
 
 
 @contextlib.contextmanager
@@ -70,7 +78,7 @@ def files_of(engine: Any) -> Iterator[None]:
     if type(theirs) is not TorchCheckpointEngine:
         yield
         return
-    ours = engine.checkpoint_engine = _Files()
+    ours = engine.checkpoint_engine = _Files(engine)
     try:
         yield
     finally:

@@ -1,5 +1,8 @@
 """A small DeepSpeed job whose sizes divide by nothing. This runs inside the ranks."""
 
+import contextlib
+import logging
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -83,3 +86,12 @@ def weights(engine):
 def state(engine):
     states = engine.basic_optimizer.state.values()
     return [dsquant.optim.state_dict.pack(state) for state in states]
+
+
+@contextlib.contextmanager
+def announcements():
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("dsquant").addHandler(handler)
+    yield lines
+    logging.getLogger("dsquant").removeHandler(handler)

@@ -23,10 +23,10 @@ class Network(nn.Module):
     It is made of lookups, since matrix products in 16 bits are slow on a CPU.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, ranks):
         super().__init__()
         torch.manual_seed(seed)
-        rows = dist.get_world_size() * 2640
+        rows = ranks * 2640
         self.gain = nn.Parameter(torch.ones(1))  # only padding on the second rank
         self.tables = nn.ModuleList(nn.Embedding(rows + n, 101) for n in (1, 75, 1, 30))
         self.layer = nn.Linear(101, 67)
@@ -63,8 +63,8 @@ def make_config(folder=None, pipeline="both", dtype="bf16", name="AdamW", weight
     return config
 
 
-def start(config, bits=(8, 8, 8), seed=1):
-    model = Network(seed)
+def start(config, bits=(8, 8, 8), seed=1, ranks=None):
+    model = Network(seed, ranks or dist.get_world_size())
     return deepspeed_jobs.start(config, model=model, groups=model.groups(bits))
 
 

@@ -1,6 +1,5 @@
 import functools
 import itertools
-import logging
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 import dsquant
 from dsquant import DSQuantError, QuantizedState
-from tests.engines.deepspeed_jobs import make_config, start, state, train, weights
+from tests.engines.deepspeed_jobs import announcements, make_config, start, state, train, weights
 from tests.support import assert_identical
 
 pytestmark = pytest.mark.slow
@@ -265,12 +264,9 @@ def test_offload_states_and_reload_states(ranks):
 
 
 def logged(config):
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("dsquant").addHandler(handler)
-    engine = start(config)
-    train(engine, range(2))
-    logging.getLogger("dsquant").removeHandler(handler)
+    with announcements() as lines:
+        engine = start(config)
+        train(engine, range(2))
     return lines, dsquant.memory_report(engine)
 
 

@@ -17,7 +17,7 @@ from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
 from dsquant.errors import CheckpointError
 from dsquant.optim.base import QuantizedOptimizer
 
-_MASTERS = "fp32_flat_groups"
+MASTERS = "fp32_flat_groups"
 
 
 def swapper_of(zero: Any) -> QuantizedSwapper | None:
@@ -97,7 +97,7 @@ def _state_dict(original: Method, zero: Any) -> Any:
         for master in filter(swapper.holds, zero.fp32_partitioned_groups_flat):
             stack.enter_context(swapper.mapped(master))
         state_dict = original(zero)
-        return {**state_dict, _MASTERS: [master.detach() for master in state_dict[_MASTERS]]}
+        return {**state_dict, MASTERS: [master.detach() for master in state_dict[MASTERS]]}
 
 
 def _load_state_dict(
@@ -109,7 +109,7 @@ def _load_state_dict(
 ) -> None:
     """One sub-group at a time, so that it takes no more memory than a step."""
     sizes = [int(size) for size in zero.fp16_partitioned_groups_flat_numel]
-    saved_sizes = [values.numel() for values in state_dict[_MASTERS]]
+    saved_sizes = [values.numel() for values in state_dict[MASTERS]]
     if saved_sizes != sizes:
         raise CheckpointError(
             f"the checkpoint has sub-groups of {saved_sizes} elements, and this job {sizes}; "
@@ -120,7 +120,7 @@ def _load_state_dict(
         zero._zero3_partition_group_metadata(),
     ):
         raise CheckpointError("the checkpoint places its experts otherwise than this job")
-    for sub_group, values in enumerate(state_dict[_MASTERS]):
+    for sub_group, values in enumerate(state_dict[MASTERS]):
         with _replacing(zero, sub_group, values.detach()):
             if load_optimizer_states:
                 _load_state(zero, sub_group, state_dict["optimizer_state_dict"])

@@ -16,7 +16,7 @@ from deepspeed.runtime.swap_tensor.pipelined_optimizer_swapper import PipelinedO
 from dsquant.deepspeed import aio
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.state_files import SMALLER_SUB_GROUPS, StateFiles
-from dsquant.errors import ConfigError, SwapError
+from dsquant.errors import ConfigError, DSQuantError, SwapError
 
 
 def sub_groups_in_memory(swap_config: Any) -> int:
@@ -28,14 +28,22 @@ def buffers_needed(swap_config: Any) -> int:
     return 2 * sub_groups_in_memory(swap_config)
 
 
+def _locked_bytes(swap_config: Any, optimizer: Any, elements: int) -> int:
+    """At most, so that one error gives the whole figure."""
+    bits = max(group["bits"] for group in optimizer.param_groups) + 0.5  # with the scales
+    states = sub_groups_in_memory(swap_config) * len(optimizer._moments) * bits / 8
+    # The op reads a gradient at an odd offset through one more buffer.
+    return int(elements * (4 * (buffers_needed(swap_config) + 1) + states))
+
+
 class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
     def __init__(self, swap_config: Any, aio_config: Any, **others: Any) -> None:
-        op, count = aio.load_op(), buffers_needed(swap_config)
+        op = aio.load_op()
         with on_every_rank(None):
             aio.require_writable(others["base_folder"])
-            size = count * others["largest_numel"] * others["dtype"].itemsize
+            size = _locked_bytes(swap_config, others["optimizer"], others["largest_numel"])
             aio.require_lockable(size, SMALLER_SUB_GROUPS)
-        swap_config = swap_config.model_copy(update={"buffer_count": count})
+        swap_config = swap_config.model_copy(update={"buffer_count": buffers_needed(swap_config)})
         super().__init__(swap_config, aio_config, **others)
 
         self.aio_handle = self.gradient_swapper.aio_handle = aio.CheckedHandle(self.aio_handle)
@@ -120,6 +128,12 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         for handle in self._handles:
             with contextlib.suppress(SwapError):
                 handle.wait()
+        # The optimizer may outlive the buffers.
+        for info in self.swap_params_info.values():
+            master = info.get_compute_tensors()[0]
+            master.grad = None
+            with contextlib.suppress(DSQuantError):
+                self._forget(master)
 
     def require_intact(self) -> None:
         for failure in (*(handle.failure for handle in self._handles), self._failure):

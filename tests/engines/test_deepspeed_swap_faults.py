@@ -1,0 +1,162 @@
+"""What goes wrong with a disk, under optimizer offload to NVMe."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+import torch.distributed as dist
+
+from dsquant import DSQuantError
+from tests.convert.support import fingerprint
+from tests.engines.deepspeed_jobs import train
+from tests.engines.swap_jobs import everything, make_config, start, swap_files
+from tests.nvme import file_size_limit, needs_nvme
+from tests.support import assert_identical
+
+pytestmark = [pytest.mark.slow, needs_nvme]
+
+
+@contextlib.contextmanager
+def damage(engine, kind, pattern):
+    """Yields what the error must say."""
+    file = [file for file in swap_files(engine, pattern) if "gradient" not in file.name][2]
+    if kind == "full":
+        with file_size_limit(2**19):
+            yield f"cannot write [0-9]+ bytes of the swap file {file.parent}/.* bytes are free"
+    elif kind == "gone":
+        shutil.rmtree(file.parent)
+        yield f"{file.parent}/.*: No such file"
+    elif kind == "missing":
+        file.unlink()
+        yield f"{file}: No such file"
+    else:
+        os.truncate(file, 4096)
+        yield f"{file} has 4096 bytes, and [0-9]+ are needed"
+
+
+STATE, MASTER = "*.state.swp", "*[0-9].tensor.swp"
+
+
+def fail_in_a_step(folder, pipeline, faults):
+    config, saved = make_config(folder, pipeline), folder / "saved"
+    engine = start(config)
+    train(engine, range(1))
+    engine.save_checkpoint(saved, "last")
+    before, losses = fingerprint(saved), train(engine, [1])
+    for kind, pattern in faults:
+        with damage(engine, kind, pattern) as message, pytest.raises(DSQuantError, match=message):
+            train(engine, [2])
+        with pytest.raises(DSQuantError, match="earlier error.*load the last checkpoint"):
+            engine.save_checkpoint(saved, "last")
+        with pytest.raises(DSQuantError, match="earlier error"):
+            engine.optimizer.step()
+        assert fingerprint(saved) == before
+        engine = start(config, seed=2)
+        engine.load_checkpoint(saved)
+        assert train(engine, [1]) == losses
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "faults"),
+    [
+        ("plain", [("full", STATE), ("missing", STATE), ("short", MASTER)]),
+        ("both", [("gone", STATE), ("short", STATE), ("missing", MASTER)]),
+    ],
+    ids=["plain", "pipelined"],
+)
+def test_a_fault_names_the_file_and_spares_the_checkpoint(nvme_ranks, tmp_path, pipeline, faults):
+    nvme_ranks(1).run(fail_in_a_step, tmp_path, pipeline, faults)
+
+
+def fill_up_while_stepping(folder):
+    engine = start(make_config(folder))
+    step = engine.optimizer.step
+
+    def step_on_a_full_disk():
+        engine.optimizer.optimizer_swapper.flush_gradients()
+        with file_size_limit(2**19):
+            step()
+
+    engine.optimizer.step = step_on_a_full_disk
+    with pytest.raises(DSQuantError, match=r"cannot write [0-9]+ bytes of .*\.state\.swp"):
+        train(engine, range(1))
+
+
+def test_a_short_write_in_the_background_is_reported_by_the_same_step(nvme_ranks, tmp_path):
+    nvme_ranks(1).run(fill_up_while_stepping, tmp_path)
+
+
+def second_rank_has(limit):
+    return file_size_limit(limit) if dist.get_rank() else contextlib.nullcontext()
+
+
+def fail_in_a_save(folder):
+    engine, saved = start(make_config(folder)), folder / "saved"
+    train(engine, range(1))
+    engine.save_checkpoint(saved, "last")
+    before = fingerprint(saved)
+    train(engine, [1])
+    message = "cannot write .*last/bf16_zero_pp_rank_1_.*optim_states.pt: File too large"
+    with second_rank_has(2**20), pytest.raises(DSQuantError, match=message):
+        engine.save_checkpoint(saved, "last")
+    dist.barrier()
+    assert fingerprint(saved) == before
+
+    expected = everything(engine)
+    engine.save_checkpoint(folder / "again")
+    if dist.get_rank():
+        swap_files(engine, STATE)[0].unlink()
+    with pytest.raises(DSQuantError, match="rank1/.*state.swp: No such file"):
+        engine.save_checkpoint(saved, "last")
+    assert fingerprint(saved) == before
+    engine.load_checkpoint(folder / "again")
+    assert_identical(everything(engine), expected)
+
+
+def test_one_ranks_failed_save_is_raised_on_all_and_replaces_nothing(nvme_ranks, tmp_path):
+    nvme_ranks(2).run(fail_in_a_save, tmp_path)
+
+
+def fail_at_set_up(folder):
+    with second_rank_has(2**19), pytest.raises(DSQuantError, match="cannot write .*rank1/"):
+        start(make_config(folder))
+    with pytest.raises(DSQuantError, match=f"{folder}/file/nvme.*Not a directory"):
+        start(make_config(folder / "file" if dist.get_rank() else folder))
+    config = make_config(folder, weights=True, fast_init=True)
+    config["zero_optimization"]["sub_group_size"] = 10**6
+    config["zero_optimization"]["offload_param"]["buffer_size"] = 300_000
+    with pytest.raises(DSQuantError, match="buffer_size of at least 5[0-9]{5}"):
+        start(config)
+
+
+def test_a_full_disk_an_unwritable_folder_and_a_small_buffer_stop_every_rank(nvme_ranks, tmp_path):
+    (tmp_path / "file").touch()
+    nvme_ranks(2).run(fail_at_set_up, tmp_path)
+
+
+def misuse(folder, bits):
+    config = make_config(folder)
+    engine = start(config, bits=(bits, 8, 8))
+    train(engine, range(1))
+    engine.save_checkpoint(folder / "saved")
+    losses = train(engine, [1])
+
+    config["zero_optimization"]["sub_group_size"] = 10**6
+    with pytest.raises(DSQuantError, match=r"sub-groups of \[266.*dsquant convert"):
+        start(config).load_checkpoint(folder / "saved")
+
+    next(iter(engine.basic_optimizer.state.values()))["exp_avg"].zero_()
+    with pytest.raises(DSQuantError, match="exp_avg was changed in place while it was on NVMe"):
+        engine.save_checkpoint(folder / "other")
+    engine.load_checkpoint(folder / "saved")
+    assert train(engine, [1]) == losses
+
+    engine.basic_optimizer.state.clear()
+    train(engine, [2])
+    assert {int(state["step"]) for state in engine.basic_optimizer.state.values()} == {1}
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_state_on_disk_is_not_changed_or_mismatched_in_silence(nvme_ranks, tmp_path, bits):
+    nvme_ranks(1).run(misuse, tmp_path, bits)
