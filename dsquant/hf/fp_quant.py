@@ -101,9 +101,8 @@ class Layers:
             self._model.config.get_text_config().tie_word_embeddings = False
             for name in ours:
                 self._model.all_tied_weights_keys.pop(name, None)
-        held = "weight" if config.packed else "dqweight"
         others = [name for name in names if name not in ours]
-        return others[:1] + [name.removesuffix("weight") + held for name in ours]
+        return others[:1] + [name.removesuffix("weight") + config.parameter_name for name in ours]
 
     def _read(
         self, request: Request, name: str, linear: nn.Linear, device: torch.device | str

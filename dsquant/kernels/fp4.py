@@ -109,7 +109,12 @@ class Fp4Packing(Packing):
             raise ConfigError(f"{self.format} chooses its own scales, and takes no ranges")
         rows = values.view(-1, self.shape[-1])
         global_scale: Tensor | float = self._fixed_global_scale
-        if self.format == "nvfp4" and self.method == "search":
+        if self.format == "nvfp4":
+            if self.method != "search":
+                raise UnsupportedError(
+                    "this weight's global scale belongs to its FPQuantLinear. Give new values "
+                    "to the layer's load_state_dict."
+                )
             global_scale = _filling(_ROW_TARGET, rows)
         matrix, importance = self._matrix(values.device), ranges.columns if ranges else None
         stored = minifloats.quantize(rows, self.codec, global_scale, matrix, importance)

@@ -152,9 +152,8 @@ def multiply(
             f"{cols} on {codes.device}"
         )
     product = inputs.new_zeros((len(inputs), rows), dtype=torch.float32)
-    if cols and product.numel() and not product.is_meta:
-        kernels = family_for(product.device, "minifloats")
-        kernels.multiply(codec, stored._replace(values=_plain(inputs).float()), product)
+    if cols:
+        _run("multiply", codec, stored._replace(values=_plain(inputs).float()), product, product)
     return product
 
 
@@ -223,6 +222,8 @@ def _floats(what: str, given: Tensor | float, beside: Tensor, counts: tuple[int,
     return _plain(given).to(beside.device, torch.float32).view(-1)
 
 
-def _run(kernel: str, codec: BlockCodec, operands: Operands, output: Tensor) -> None:
-    if output.numel() and not output.is_meta:
-        getattr(family_for(output.device, "minifloats"), kernel)(codec, operands)
+def _run(kernel: str, codec: BlockCodec, operands: Operands, output: Tensor, *more: Tensor) -> None:
+    if torch.compiler.is_compiling():  # traced code could free a tensor whose address was taken
+        torch.compiler.disable(_run)(kernel, codec, operands, output, *more)
+    elif output.numel() and not output.is_meta:
+        getattr(family_for(output.device, "minifloats"), kernel)(codec, operands, *more)

@@ -139,6 +139,24 @@ def test_a_missing_or_wrong_tensor_is_named_and_nothing_is_loaded(fields, key, c
     assert_identical(model.state_dict(), before)
 
 
+def test_a_packed_weight_never_parts_from_its_global_scale():
+    plain = nn.Linear(96, 40, False)
+    saved, loaded = FPQuantLinear.from_linear(plain, weight_global_scale=900), layer({})
+    before, state = loaded(INPUTS), saved.state_dict()
+    buffers = {key: value for key, value in state.items() if key not in ("qweight", "scales")}
+    loaded.load_state_dict(buffers, strict=False)  # a checkpoint without frozen weights
+    assert torch.equal(loaded(INPUTS), before)
+    with pytest.raises(dsquant.DSQuantError, match="comes without its weight"):
+        loaded.load_state_dict({"forward_hadamard_matrix": torch.eye(16)}, strict=False)
+    with pytest.raises(dsquant.DSQuantError, match="lacks .*weight_global_scale"):
+        loaded.load_state_dict({"weight": saved.weight}, strict=False)
+    with pytest.raises(dsquant.DSQuantError, match="load_state_dict"):
+        saved.weight.copy_(plain.weight.detach())
+    for key, tensor in loaded.state_dict().items():  # as distributed checkpoints load
+        tensor.copy_(state[key])
+    assert torch.equal(loaded(INPUTS), saved(INPUTS))
+
+
 def saved_tensors(folder):
     files = folder.glob("*.safetensors")
     return {

@@ -130,6 +130,11 @@ class FPQuantConfig:
         return ("dqweight",) if self.pseudoquantization else ("qweight", "scales")
 
     @property
+    def parameter_name(self) -> str:
+        """What a layer holds its weight as."""
+        return "weight" if self.packed else self.weight_keys[0]
+
+    @property
     def packed(self) -> bool:
         return not (self.store_master_weights or self.pseudoquantization)
 

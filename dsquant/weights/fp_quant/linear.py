@@ -12,6 +12,7 @@ from dsquant.kernels.fp4 import Fp4Packing
 from dsquant.kernels.packing import Parts
 from dsquant.kernels.rotations import rotation_matrix
 from dsquant.tensors import QuantizedWeight
+from dsquant.weights.carrier import carrier_of
 from dsquant.weights.fp_quant import stored
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.fp_quant.product import Product
@@ -115,7 +116,7 @@ class FPQuantLinear(nn.Linear):
             )
         if not input.is_meta and torch.is_autocast_enabled(device.type):
             input = input.to(torch.get_autocast_dtype(device.type))
-        weight = self.dqweight if self.config.weight_keys == ("dqweight",) else self.weight
+        weight = getattr(self, self.config.parameter_name)
         master = weight if weight.requires_grad and torch.is_grad_enabled() else None
         if master is not None and not self.config.store_master_weights:
             raise UnsupportedError(
@@ -133,12 +134,16 @@ class FPQuantLinear(nn.Linear):
             raise UnsupportedError(
                 "this FPQuantLinear's packed weight is sharded, or was replaced, as by tying it"
             )
-        return weight.packing, weight.require_whole("FPQuantLinear")
+        parts = weight.require_whole("FPQuantLinear")
+        if "global_scales" in parts:  # the state dict's, which a checkpoint may fill in place
+            parts["global_scales"] = self.weight_global_scale
+        return weight.packing, parts
 
     @property
     def qweight(self) -> Tensor:
-        """A packed layer's codes, two to a byte."""
-        return self._part("codes")
+        """A packed layer's codes, two to a byte. peft finds the device here, so a
+        pseudo-quantized layer answers too."""
+        return self.dqweight if "dqweight" in self._parameters else self._part("codes")
 
     @property
     def scales(self) -> Tensor:
@@ -170,11 +175,11 @@ class FPQuantLinear(nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         if self.config.packed and not stored.is_sharded(stored_weight(self)):
             parts = self.packed_weight()[1]
+            if carrier_of(self) is not None:  # torch.save refuses one storage under two dtypes
+                parts = {name: part.clone() for name, part in parts.items()}
             del destination[f"{prefix}weight"]
             destination[f"{prefix}qweight"] = parts["codes"]
             destination[f"{prefix}scales"] = parts["scales"]
-            if "global_scales" in parts and self.out_features:
-                destination[f"{prefix}weight_global_scale"] = parts["global_scales"][0].clone()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         """Takes FP-Quant's keys or a full-precision `weight`. `state` is this load's own copy."""

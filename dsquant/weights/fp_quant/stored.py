@@ -15,7 +15,6 @@ from dsquant.kernels.rotations import KINDS, rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.layers import packing_of
-from dsquant.weights.selection import stored_weight
 
 if TYPE_CHECKING:
     from dsquant.weights.fp_quant.linear import FPQuantLinear
@@ -81,7 +80,7 @@ def _kind(matrix: Tensor, expected: str) -> str:
         return expected
     values = matrix.to("cpu", torch.float32)
     for kind in KINDS:
-        if torch.allclose(values, rotation_matrix(kind, len(matrix)), rtol=2**-8, atol=0):
+        if _is_close(values, rotation_matrix(kind, len(matrix))):
             return kind
     return FOREIGN
 
@@ -111,22 +110,15 @@ def global_scale(key: str, given: Tensor, config: FPQuantConfig) -> Tensor:
 
 def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
     """Check the layer's entries in `state`, and turn them into the tensors that it holds."""
-    config, held = layer.config, stored_weight(layer)
-    ours = "dqweight" if held is None else "weight"
-    given = {}
-    for name in (*WEIGHTS, *BUFFERS):
-        if isinstance(tensor := state.get(prefix + name), Tensor):
-            partitioned = name == ours and hasattr(layer._parameters[ours], "ds_id")
-            if tensor.numel() or partitioned or 0 in (layer.in_features, layer.out_features):
-                given[name] = tensor
-            else:  # transformers saves empty stand-ins for the other modes' tensors
-                del state[prefix + name]
-    keys = config.weight_keys
+    config, given = layer.config, _entries(layer, state, prefix)
+    ours, keys = config.parameter_name, config.weight_keys
     rounded = not config.store_master_weights and any(key in given for key in keys)
     if not rounded and "weight" not in given:
-        state.update({prefix + key: value for key, value in _buffers(layer, given, prefix).items()})
+        adapted = _buffers_alone(layer, given, prefix)
+        state.update({prefix + name: tensor for name, tensor in adapted.items()})
         return
-    if rounded or given.keys() & BUFFERS:  # and not a plain layer's state
+    floats = not rounded and _is_float_matrix(given["weight"])
+    if not floats or given.keys() & BUFFERS:  # else it is a plain layer's state
         require_keys(config, keys if rounded else (), given, prefix)
     adapted = dict(layer.named_buffers(recurse=False))
     if adapted[MATRICES[0]].is_meta:  # it is being filled by assignment
@@ -134,13 +126,12 @@ def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
         adapted = layer._default_buffers(first.new_empty(0, dtype=adapted[MATRICES[0]].dtype))
     adapted |= _buffers(layer, given, prefix)
 
-    weight, shape = given.get("weight"), (layer.out_features, layer.in_features)
+    shape = (layer.out_features, layer.in_features)
     if rounded and config.packed:
         adapted[ours] = _read_packed(layer, given, adapted, prefix)
-    elif rounded:
-        if not is_sharded(layer._parameters[ours]):  # or its engine checks each shard
-            adapted[ours] = _finite(given, ours, prefix, shape, _compute_dtype(layer))
-    elif not config.store_master_weights and _is_float_matrix(weight):
+    elif rounded and not any(map(is_sharded, layer.parameters())):
+        adapted[ours] = _finite(given, ours, prefix, shape, _compute_dtype(layer))
+    elif floats and not config.store_master_weights:
         values = _finite(given, "weight", prefix, shape, _compute_dtype(layer))
         adapted[ours] = round_weight(values, config, adapted)
     if ours in adapted:
@@ -149,15 +140,50 @@ def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
     state.update({prefix + name: tensor for name, tensor in adapted.items()})
 
 
+def _entries(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    """Drops the empty stand-ins that transformers saves for the other modes' tensors."""
+    used, given = (layer.config.parameter_name, *layer.config.weight_keys, *BUFFERS), {}
+    for name in (*WEIGHTS, *BUFFERS):
+        if isinstance(tensor := state.get(prefix + name), Tensor):
+            if tensor.numel() or name in used:
+                given[name] = tensor
+            else:
+                del state[prefix + name]
+    return given
+
+
+def _buffers_alone(
+    layer: "FPQuantLinear", given: dict[str, Tensor], prefix: str
+) -> dict[str, Tensor]:
+    """Of a checkpoint without frozen weights. What the layer's own was rounded with must stay."""
+    buffers = _buffers(layer, given, prefix)
+    if layer.config.store_master_weights:
+        return buffers
+    if MATRICES[0] in buffers:
+        matrix = layer.forward_hadamard_matrix
+        if not _is_close(buffers[MATRICES[0]].to(matrix), matrix):
+            raise CheckpointError(
+                f"{prefix}{MATRICES[0]} is not the layer's, and comes without its weight"
+            )
+    if GLOBAL_SCALES[0] in buffers:
+        buffers[GLOBAL_SCALES[0]] = layer.weight_global_scale
+    return buffers
+
+
+def _is_close(matrix: Tensor, other: Tensor) -> bool:
+    """Either may have been rounded to bfloat16."""
+    return matrix.is_meta or torch.allclose(matrix, other, rtol=2**-8, atol=0)
+
+
 def _compute_dtype(layer: "FPQuantLinear") -> torch.dtype:
     packing = packing_of(layer)
-    return packing.dtype if packing else layer.get_parameter("dqweight").dtype
+    return packing.dtype if packing else layer.dqweight.dtype
 
 
-def _is_float_matrix(weight: Tensor | None) -> bool:
+def _is_float_matrix(weight: Tensor) -> bool:
     """And neither flat bytes nor packed, whole or in shards."""
     local = getattr(weight, "_local_tensor", weight)
-    return local is not None and local.dim() == 2 and not isinstance(local, QuantizedWeight)
+    return local.dim() == 2 and not isinstance(local, QuantizedWeight)
 
 
 def _buffers(layer: "FPQuantLinear", given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
