@@ -110,10 +110,12 @@ def give_up(model: nn.Module, old: Any, new: nn.Parameter) -> None:
 
 def forget_replaced(model: nn.Module) -> None:
     """Let go of the parameters that the model has dropped, as tying does, and of their files."""
-    if swappers := {getattr(param, "nvme_swapper", None) for param in model.parameters()} - {None}:
-        gc.collect()  # a partitioned parameter refers to itself
-        for swapper in swappers:
-            swapper.discard_orphans()  # type: ignore[union-attr]
+    params: list[Any] = list(model.parameters())
+    held = {param.ds_id for param in params if is_partitioned(param)}
+    for swapper in {getattr(param, "nvme_swapper", None) for param in params}:
+        if isinstance(swapper, ParameterSwapper) and swapper.id_to_path.keys() - held:
+            gc.collect()  # a partitioned parameter refers to itself
+            swapper.discard_orphans()
 
 
 def set_name(param: torch.Tensor, name: str) -> None:

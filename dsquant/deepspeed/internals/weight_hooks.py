@@ -75,13 +75,9 @@ def _refusals(engine: Any, model: nn.Module, trains: bool) -> Iterator[str]:
 
 
 def _keep_from_optimizer(original: Method, engine: Any, client: Any, parameters: Any) -> None:
-    """Below ZeRO, the 16-bit wrappers step frozen parameters too, with gradients of zero.
-
-    What was listed before the weights were replaced would also keep the old ones in memory.
-    """
+    """A list that was made before the weights were replaced would keep the old ones in memory."""
     if weights.has_packed(engine.module):
-        wrapped = engine.get_data_types()[0] != torch.float32
-        plain = {param for param in engine.module.parameters() if not (wrapped or layout_of(param))}
+        plain = {param for param in engine.module.parameters() if not layout_of(param)}
 
         def kept(params: Any) -> list[Any]:
             params = [params] if torch.is_tensor(params) else params
