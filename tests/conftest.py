@@ -36,7 +36,7 @@ def device(request, monkeypatch):
     if name == "triton":
         backend = pytest.importorskip("dsquant.kernels.triton")
         if not torch.cuda.is_available():  # the interpreter takes a tenth of a second per tile
-            monkeypatch.setattr(backend, "_TILE_ELEMENTS", 4096)
+            monkeypatch.setattr(backend, "_TILE_ELEMENTS", 16384)
     monkeypatch.setenv("DSQUANT_BACKEND", "" if name == "cpu" else name)
     device = torch.device("cuda" if name == "triton" and torch.cuda.is_available() else "cpu")
     assert name == kernels.backend_for(device).NAME

@@ -16,7 +16,7 @@ from dsquant.deepspeed.internals.optimizer_offload import swapper_of
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
-from dsquant.optim import named
+from dsquant.optim import masters, named
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 from dsquant.optim.placement import place
@@ -44,7 +44,7 @@ def _named_in_config(engine: Any) -> bool:
 def _check(original: Method, engine: Any) -> None:
     """This runs before the engine casts, moves or partitions the model."""
     if _named_in_config(engine):
-        named.check(engine.config["optimizer"])
+        _refuse_release(named.check(engine.config["optimizer"]))
     client = engine.client_optimizer
     _check_client(engine, client if isinstance(client, torch.optim.Optimizer) else None)
     original(engine)
@@ -64,7 +64,17 @@ def _check_client(engine: Any, client: torch.optim.Optimizer | None) -> None:
                 "the optimizer passed to deepspeed.initialize already has state, which DeepSpeed "
                 "would drop. Pass a new one, and resume with engine.load_checkpoint."
             )
+        if client is not None:
+            _refuse_release(client)
         refuse_unsupported(engine)
+
+
+def _refuse_release(optimizer: QuantizedOptimizer[Any]) -> None:
+    if optimizer._options.gradient_release:
+        raise ConfigError(
+            "gradient_release does not work under DeepSpeed, which reduces, scales and clips "
+            "gradients after the backward pass. Remove it, or use FSDP2."
+        )
 
 
 def _knows_name(original: Method, engine: Any, name: str) -> bool:
@@ -74,7 +84,7 @@ def _knows_name(original: Method, engine: Any, name: str) -> bool:
 def _build_by_name(original: Method, engine: Any, parameters: Any) -> Any:
     if not _named_in_config(engine):
         return original(engine, parameters)
-    optimizer = named.build(engine.config["optimizer"], parameters)
+    optimizer = named.build(engine.config["optimizer"], parameters, engine.module)
     internals.vouch_for(engine, optimizer)
     return optimizer
 
@@ -102,12 +112,12 @@ def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
     for position, (group, master, shape) in enumerate(internals.masters(engine)):
         optimizer._adopt(master, (group, position, rank), ranks)
         like = torch.empty(shape, dtype=master.dtype, device="meta")
-        group_bits, smallest = (
-            optimizer.param_groups[group]["bits"],
-            optimizer._options.min_8bit_size,
-        )
-        placement = place(like, optimizer._moments, group_bits, ranks, smallest)
+        settings = optimizer._settings(optimizer.param_groups[group], group)
+        smallest = optimizer._options.min_8bit_size
+        placement = place(like, optimizer._moments, settings.bits, ranks, smallest)
         state_size = sum(placement.layout.nbytes(codec) for codec in placement.codecs)
+        if correction := masters.correction_dtype(master, settings.master_bits):
+            state_size += correction.itemsize * shape.numel()
         size += state_size
         elements += shape.numel()
         float32_size += 4 * shape.numel() * len(placement.codecs)

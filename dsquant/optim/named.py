@@ -34,10 +34,10 @@ def build(
     return cls(parameters, **settings)
 
 
-def check(block: Mapping[str, Any]) -> None:
-    """Raise what `build` would, as far as that needs no model."""
+def check(block: Mapping[str, Any]) -> QuantizedOptimizer[Any]:
+    """Raise what `build` would, as far as that needs no model. The result has nothing to train."""
     cls, settings, _ = _read(block)
-    cls([torch.zeros(0)], **settings)
+    return cls([torch.zeros(0)], **settings)
 
 
 def _read(

@@ -53,6 +53,7 @@ MISTAKES = {
     "bits=5: should be 4, 8 or 32": make_config(3, "bf16", bits=5),
     "lr='auto'": make_config(3, "bf16", lr="auto"),
     "'bitz'. Did you mean 'bits'": make_config(3, "bf16", bitz=4),
+    "gradient_release does not work": make_config(3, "bf16", gradient_release=True),
     "unknown key 'torch_adam'": make_config(3, "bf16", torch_adam=True),
     "Did you mean 'DSQuantAdamW'": optimizer_block(type="DSQuantAdamWW"),
     "'parms'. Did you mean 'params'": optimizer_block(type="DSQuantAdamW", parms={}),

@@ -38,9 +38,8 @@ def interrupted_and_not(config, folder):
     extra = not engine.zero_optimization() and engine.optimizer is not engine.basic_optimizer
     assert steps == {12 - engine.skipped_steps + extra}, steps
     assert (0 < engine.skipped_steps < 8) == ("fp16" in config and not extra)
-    kinds = {
-        type(s["exp_avg"]) for p, s in resumed.basic_optimizer.state.items() if p.numel() > 2000
-    }
+    first = resumed.basic_optimizer._moments[0].name
+    kinds = {type(s[first]) for p, s in resumed.basic_optimizer.state.items() if p.numel() > 2000}
     assert kinds == {QuantizedState}
     keys = [state["noise_key"] for state in state(resumed)]
     return weights(engine), dsquant.memory_report(resumed).bytes_per_parameter, keys

@@ -36,23 +36,24 @@ def report(program, *args, **constants):
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
     return {
-        "wide_loads": kernel.asm["ptx"].count("ld.global.v4"),
+        "wide_loads": kernel.asm["ptx"].count("ld.global.v"),
+        "shuffles": kernel.asm["ptx"].count("shfl."),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
     }
 
 
 if __name__ == "__main__":
     results, scalars = {}, rules.Scalars(*[0.5] * len(rules.Scalars._fields))
-    for rule, bits, dtype in [
-        (rules.ADAMW, 8, torch.float32),
-        (rules.ADAMW, 4, torch.bfloat16),
-        (rules.ADAMW, 32, torch.bfloat16),
-        (rules.ADAM, 8, torch.float16),
-        (rules.ADEMAMIX, 8, torch.bfloat16),
-        (rules.ADEMAMIX, 4, torch.float32),
+    for rule, bits, dtype, master_bits in [
+        (rules.ADAMW, 8, torch.float32, 16),
+        (rules.ADAM, 4, torch.bfloat16, 24),
+        (rules.ADAMW, 32, torch.float16, 16),
+        (rules.ADEMAMIX, 4, torch.bfloat16, 16),
+        (rules.LION, 8, torch.float16, 32),
+        (rules.SGD, 4, torch.float32, 16),
     ]:
         codecs = tuple(moment.codec(bits) for moment in rule.moments)
-        variant = Variant(rule, dtype, dtype, codecs, BLOCK_SIZES.get(bits, 256))
+        variant = Variant(rule, dtype, dtype, codecs, BLOCK_SIZES.get(bits, 256), master_bits)
         constants, program = backend.update_constants(variant), backend.programs.update
         results[f"update {rule.name} {bits} {dtype}"] = report(program, 3, scalars, -7, **constants)
         other = rules.Scalars(*[1.0] * len(scalars))
@@ -61,10 +62,10 @@ if __name__ == "__main__":
             for args in [(1, other, 16), (3, scalars, -7)]
         )
         assert first == second, "run-time arguments would cause a compile"
-    for bits, block in BLOCK_SIZES.items():
-        for signed in (True, False):
-            codec = backend.codecs.constant(Codec(bits, signed))
-            for program in (backend.programs.quantize, backend.programs.dequantize):
-                name = f"{program.__name__} {bits} {signed}"
-                results[name] = report(program, CODEC=codec, **backend.tile_constants(block))
+    for codec in (Codec(8, signed=True), Codec(4, signed=False)):
+        constants = backend.tile_constants(BLOCK_SIZES[codec.bits])
+        for program in (backend.programs.quantize, backend.programs.dequantize):
+            results[f"{program.__name__} {codec}"] = report(
+                program, CODEC=backend.codecs.constant(codec), **constants
+            )
     print(json.dumps(results))

@@ -91,7 +91,7 @@ def test_shapes_rates_and_steps_cause_no_compile():
 @pytest.mark.parametrize("flags", ["-march=x86-64", "-march=native -DLANES=16"])
 def test_the_portable_vector_code_gives_the_same_bits(fresh_toolchain, monkeypatch, flags):
     monkeypatch.setenv("DSQUANT_CXXFLAGS", flags)
-    case = (dsquant.AdEMAMix, 4, torch.float16, SHAPES, 3, "cpu")
+    case = (dsquant.AdEMAMix, 4, torch.float16, 24 if "native" in flags else 16, SHAPES, 3, "cpu")
     actual = snapshot(hostile_run(*case))
     assert flags.split()[-1] in cpu.build.toolchain().command
     with backend("reference"):
@@ -104,10 +104,12 @@ def test_triton_compiles_for_sm90_with_wide_loads():
     output, errors = start("-m", "tests.kernels.compile_for_sm90", TRITON_INTERPRET=0).communicate()
     assert output, errors
     results = json.loads(output)
-    assert len(results) == 14
+    assert len(results) == 10
     for name, result in results.items():
-        assert result["wide_loads"] >= 2 or not name.startswith("update"), name
-        assert result["stack"] <= 32, name
+        if name.startswith("update"):
+            assert result["wide_loads"] >= 8, name
+            assert result["shuffles"] < 80, name  # more when a thread's elements span blocks
+        assert result["stack"] == 0, name
 
 
 def test_an_unknown_backend_is_refused():

@@ -65,9 +65,11 @@ def test_triton_addresses_the_last_tiles(shape):
         job = Job(weight, grad, moments, 5, 0, layout.cols)
         part = job.region(tail, weight[2**31 :], grad[2**31 :])
         if use_triton:  # a table whose first tile is negative starts the programs at the end
-            table = torch.tensor(array("q", [-(2**21), *job.table_row(), 1]))
+            hints = [0] * (triton_backend.programs.HINTS.value + 2)
+            first = -(2**31) // triton_backend._TILE_ELEMENTS
+            table = torch.tensor(array("q", [*hints, first, *job.table_row(), 1]))
             constants = triton_backend.update_constants(variant)
-            triton_backend.programs.update[(2,)](table, 1, SCALARS, 9, **constants)
+            triton_backend.programs.update[(1,)](table, 1, SCALARS, 9, **constants)
         else:
             reference.update(variant, SCALARS, 9, [part])
         results.append(part)

@@ -27,7 +27,19 @@ VARIANTS = [
     (dsquant.Lion, 8, torch.bfloat16, 32),
     (dsquant.SGD, 4, torch.float32, 16),
 ]
-SHAPES = [(), (0, 5), (77,), (4097,), (4352,), (33, 129), (9, 512), (700, 7), (9, 51, 3, 3)]
+SHAPES = [
+    (),
+    (0, 5),
+    (77,),
+    (4097,),
+    (4352,),
+    (33, 129),
+    (9, 512),
+    (700, 7),
+    (9, 51, 3, 3),
+    (300, 16),
+    (30, 140),
+]
 compiled = pytest.mark.parametrize("device", ["cpu", TRITON], indirect=True)
 
 
@@ -56,7 +68,7 @@ def hostile_run(cls, bits, dtype, master_bits, shapes, seed, device):
 @settings(max_examples=3)
 @given(extra=st.lists(st.sampled_from(SHAPES), max_size=2), seed=st.integers(1, 10**6))
 def test_backends_agree_with_the_reference(device, cls, bits, dtype, master_bits, extra, seed):
-    shapes = [SHAPES[3 + seed % 6], *extra][: 2 if os.environ["DSQUANT_BACKEND"] == "triton" else 3]
+    shapes = [SHAPES[3 + seed % 8], *extra][: 2 if os.environ["DSQUANT_BACKEND"] == "triton" else 3]
     actual = hostile_run(cls, bits, dtype, master_bits, shapes, seed, device)
     with backend("reference"):
         expected = hostile_run(cls, bits, dtype, master_bits, shapes, seed, "cpu")

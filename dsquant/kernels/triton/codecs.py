@@ -1,7 +1,8 @@
 """Loading and storing a tile of blocks. kernels/reference/ explains the arithmetic.
 
-Values are [blocks, BLOCK]. A codec is the constant (bits, signed, mantissa bits, top level,
-octaves). 16-bit floats are converted by hand, since rounding them is stochastic.
+Values have a tile's shape. A codec is the constant (bits, signed, mantissa bits, top level,
+octaves). 16-bit floats are converted by hand, since rounding them is stochastic. Elements choose by
+masks and minima rather than by tl.where, since a thread has 16 of them and 7 predicate registers.
 """
 
 import triton
@@ -9,10 +10,12 @@ import triton.language as tl
 
 from dsquant.kernels import formats
 from dsquant.kernels.formats import Codec
+from dsquant.kernels.triton.tiles import block_max, locate
 
 ONE = tl.constexpr(0x3F800000)
 NAN = tl.constexpr(0x7FC00000)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+SIGN = tl.constexpr(-(2**31))
 SMALLEST_SIGNED_SCALE = tl.constexpr(formats.SMALLEST_SIGNED_SCALE)
 SMALLEST_UNSIGNED = tl.constexpr(formats.SMALLEST_UNSIGNED)
 
@@ -36,18 +39,13 @@ def to_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def high_bits(random: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return (random >> (32 - COUNT)).to(tl.int32)
+def to_word(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def locate(
-    address: tl.tensor, tile: tl.tuple, TYPE: tl.constexpr, PAIRS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a tile's elements, or to its pairs of elements, and which of them exist."""
-    start, count = tile[2 + PAIRS]
-    lane = tl.arange(0, tile[4].shape[0] >> PAIRS)[None, :]
-    return address.to(tl.pointer_type(TYPE)) + start[:, None] + lane, lane < count[:, None]
+def high_bits(random: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return (random >> (32 - COUNT)).to(tl.int32)
 
 
 @triton.jit
@@ -84,7 +82,7 @@ def store_floats(
 
 @triton.jit
 def grid_step(low: tl.tensor, high: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return (high - low) // ((1 << BITS) - 2) + 1
+    return (to_word(high - low) // ((1 << BITS) - 2)).to(tl.int32) + 1
 
 
 @triton.jit
@@ -97,25 +95,26 @@ def load_moment(
     else:
         block, present = tile[0], tile[1]
         scales_ptr = scales_address.to(tl.pointer_type(tl.float32))
-        pointers, mask = locate(codes_address, tile, tl.uint8, BITS == 4)
+        pointers, mask = locate(codes_address, tile, tl.int8 if CODEC[1] else tl.uint8, BITS == 4)
         codes = tl.load(pointers, mask, other=0).to(tl.int32)
         if BITS == 4:
-            codes = tl.interleave(codes & 15, codes >> 4)
+            codes = tl.interleave((codes << 28) >> 28 if CODEC[1] else codes & 15, codes >> 4)
         if CODEC[1]:
-            scale = tl.load(scales_ptr + block, present, other=0)[:, None]
-            codes = (codes << (32 - BITS)) >> (32 - BITS)
-            level = to_float((tl.abs(codes) << (23 - CODEC[2])) + ONE) - 1.0
-            values = tl.where(codes < 0, -level, level) * scale
+            scale = tl.load(scales_ptr + block, present, other=0)
+            level = to_float(tl.abs(codes) * (1 << (23 - CODEC[2])) + ONE) - 1.0
+            values = to_float(to_bits(level * scale) | (codes & SIGN))
         else:
-            low = to_bits(tl.load(scales_ptr + 2 * block, present, other=0))[:, None]
-            high = to_bits(tl.load(scales_ptr + 2 * block + 1, present, other=0))[:, None]
-            point = tl.minimum(low + (codes - 1) * grid_step(low, high, BITS), high)
-            values = to_float(tl.where(codes == 0, 0, point))
+            low = to_bits(tl.load(scales_ptr + 2 * block, present, other=0))
+            high = to_bits(tl.load(scales_ptr + 2 * block + 1, present, other=0))
+            step = grid_step(low, high, BITS)
+            point = tl.minimum(codes * step + (low - step), high)
+            values = to_float(tl.minimum(to_word(point), to_word(-codes)))  # code 0 is zero
     return values
 
 
 @triton.jit
 def encode_signed(
+    tile: tl.tuple,
     values: tl.tensor,
     random: tl.tensor,
     yardstick: tl.tensor,
@@ -124,39 +123,42 @@ def encode_signed(
 ) -> tuple[tl.tensor, tl.tensor]:
     BITS: tl.constexpr = CODEC[0]
     DROPPED: tl.constexpr = 23 - CODEC[2]
-    largest = tl.max(tl.abs(values), 1)
+    largest = block_max(tl.abs(values), tile)
     alive = largest >= SMALLEST_SIGNED_SCALE
     scale = tl.div_rn(tl.where(alive, largest, 1.0), tl.full(largest.shape, CODEC[3], tl.float32))
     inverse = tl.div_rn(tl.full(largest.shape, 1 + 2**-21, tl.float32), scale)
-    inverse = tl.where(alive, inverse, 0.0)[:, None]
-    level = tl.abs(values) * inverse + 1.0
-    rounded = to_bits(level) + high_bits(random, DROPPED)
-    ceiling = to_bits(level + yardstick * (inverse * slack)) & MAGNITUDE
-    magnitude = tl.minimum((tl.minimum(rounded, ceiling) - ONE) >> DROPPED, (1 << (BITS - 1)) - 1)
-    codes = tl.where(values < 0, -magnitude, magnitude) & ((1 << BITS) - 1)
+    inverse = tl.where(alive, inverse, 0.0)
+    level = tl.fma(tl.abs(values), inverse, 1.0)
+    rounded = to_word(level) + (random >> (32 - DROPPED))
+    # Compared as unsigned, so that a NaN of either sign sets no limit.
+    ceiling = to_word(tl.fma(yardstick, inverse * slack, level))
+    chosen = (tl.minimum(rounded, ceiling) >> DROPPED).to(tl.int32)
+    magnitude = tl.minimum(chosen - (ONE >> DROPPED), (1 << (BITS - 1)) - 1)
+    codes = magnitude * ((to_bits(values) >> 31) | 1)
     return codes, tl.where(alive, scale, 0.0)
 
 
 @triton.jit
 def encode_unsigned(
-    values: tl.tensor, random: tl.tensor, CODEC: tl.constexpr
+    tile: tl.tuple, values: tl.tensor, random: tl.tensor, CODEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    bits = to_bits(values) & MAGNITUDE
-    largest = tl.max(bits, 1)
-    smallest = tl.min(tl.where(bits == 0, MAGNITUDE, bits), 1)
+    """Takes no negative zero: a rule yields none, and quantize removes them."""
+    bits = to_bits(values)
+    largest = block_max(bits, tile)
+    smallest = -block_max(to_word(-bits), tile).to(tl.int32)  # of those that are not zero
     floor = to_bits(tl.full(largest.shape, SMALLEST_UNSIGNED, tl.float32))
     high = tl.where(largest == 0, 0, tl.maximum(largest, floor))
     low = tl.minimum(tl.maximum(tl.maximum(smallest, high - (CODEC[4] << 23)), floor), high)
     step = grid_step(low, high, CODEC[0])
     inverse = tl.div_rn(tl.full(step.shape, 1 - 2**-22, tl.float32), step.to(tl.float32))
 
-    raised = tl.maximum(bits, low[:, None])
-    index = ((raised - low[:, None]).to(tl.float32) * inverse[:, None]).to(tl.int32)
-    below = low[:, None] + index * step[:, None]
-    gap = to_float(tl.minimum(below + step[:, None], high[:, None])) - to_float(below)
-    uniform = to_float(high_bits(random, 23) | ONE) - 1.0
-    up = to_float(raised) - to_float(below) > uniform * gap
-    return tl.where(bits == 0, 0, index + 1 + up.to(tl.int32)), to_float(low), to_float(high)
+    raised = tl.maximum(bits, low)
+    index = ((raised - low).to(tl.float32) * inverse).to(tl.int32)
+    below = low + index * step
+    gap = to_float(tl.minimum(below + step, high)) - to_float(below)
+    uniform = to_float(high_bits(random, 23) + ONE) - 1.0
+    minus_up = to_bits(uniform * gap - (to_float(raised) - to_float(below))) >> 31
+    return tl.minimum(index + 1 - minus_up, bits), to_float(low), to_float(high)
 
 
 @triton.jit
@@ -177,14 +179,16 @@ def store_moment(
         block, present = tile[0], tile[1]
         scales_ptr = scales_address.to(tl.pointer_type(tl.float32))
         if CODEC[1]:
-            codes, scale = encode_signed(values, random, yardstick, slack, CODEC)
+            codes, scale = encode_signed(tile, values, random, yardstick, slack, CODEC)
             tl.store(scales_ptr + block, scale, present)
         else:
-            codes, low, high = encode_unsigned(values, random, CODEC)
+            codes, low, high = encode_unsigned(tile, values, random, CODEC)
             tl.store(scales_ptr + 2 * block, low, present)
             tl.store(scales_ptr + 2 * block + 1, high, present)
         if BITS == 4:
-            even, odd = tl.split(tl.reshape(codes, (codes.shape[0], codes.shape[1] // 2, 2)))
-            codes = even | (odd << 4)
+            even, odd = tl.split(
+                tl.reshape(codes, (codes.shape[0], codes.shape[1], codes.shape[2] // 2, 2))
+            )
+            codes = (even & 15 if CODEC[1] else even) + odd * 16
         pointers, mask = locate(codes_address, tile, tl.uint8, BITS == 4)
         tl.store(pointers, codes.to(tl.uint8), mask)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from dsquant.kernels.triton.codecs import MAGNITUDE, NAN, high_bits, locate, to_bits, to_float
+from dsquant.kernels.triton.codecs import MAGNITUDE, NAN, SIGN, high_bits, to_bits, to_float
+from dsquant.kernels.triton.tiles import locate
 
-SIGN = tl.constexpr(-(2**31))
 REBIAS = tl.constexpr((127 - 15) << 23)
 FIRST_NORMAL = tl.constexpr(0x0400 << 16)
 INFINITY = tl.constexpr(0x7C00 << 16)

@@ -8,56 +8,23 @@ import triton
 import triton.language as tl
 
 from dsquant.kernels import noise
-from dsquant.kernels.triton.codecs import load_floats, load_moment, store_floats, store_moment
+from dsquant.kernels.triton.codecs import (
+    load_floats,
+    load_moment,
+    store_floats,
+    store_moment,
+    to_bits,
+    to_float,
+)
 from dsquant.kernels.triton.masters import load_master, store_master
+from dsquant.kernels.triton.tiles import ALIGNED_COLS, PIECE, count_pieces, pieces, whole_blocks
 
 INDEX_MULTIPLIER = tl.constexpr(noise.INDEX_MULTIPLIER)
 SEED_MULTIPLIER = tl.constexpr(noise.SEED_MULTIPLIER)
 STREAM_MULTIPLIERS = tl.constexpr(noise.STREAM_MULTIPLIERS)
 
-# Rows this long keep every access 16-byte aligned, down to 4-bit codes.
-ALIGNED_COLS = tl.constexpr(32)
-
-
-@triton.jit
-def find_spans(
-    row: tl.tensor, in_row: tl.tensor, present: tl.tensor, length: tl.tensor, SIZE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Where each block starts and how long it is, in rows of `length` cut into blocks of SIZE."""
-    col = in_row.to(tl.int64) * SIZE
-    return row * length + col, tl.minimum(length - col, SIZE).to(tl.int32) * present.to(tl.int32)
-
-
-@triton.jit
-def find_tile(
-    number: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ALIGNED: tl.constexpr = False,
-) -> tl.tuple:
-    """Per block: its index, whether it exists, and its spans of elements and of pairs. Then the
-    lanes of a block, and each block's row and first column."""
-    # Counts of blocks fit 32 bits, which divide much faster; offsets take 64.
-    per_row = ((cols + BLOCK - 1) // BLOCK).to(tl.int32)
-    block = number * BLOCKS + tl.arange(0, BLOCKS)
-    row, in_row = (block // per_row).to(tl.int64), block % per_row
-    present = row < rows
-    if ALIGNED:  # spelt so that the compiler sees the divisibility
-        pairs = cols // ALIGNED_COLS * (ALIGNED_COLS // 2)
-        cols = 2 * pairs
-    else:
-        pairs = (cols + 1) // 2
-    return (
-        block.to(tl.int64),
-        present,
-        find_spans(row, in_row, present, cols, BLOCK),
-        find_spans(row, in_row, present, pairs, BLOCK // 2),
-        tl.arange(0, BLOCK),
-        row,
-        in_row.to(tl.int64) * BLOCK,
-    )
+HINTS = tl.constexpr(256)
+PARTS = tl.constexpr(8)  # narrow tiles to a wide one
 
 
 @triton.jit
@@ -65,18 +32,18 @@ def quantize(
     table_ptr: tl.tensor, CODEC: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """The table holds rows, columns, and the addresses of values, codes and scales."""
-    tile = find_tile(tl.program_id(0), tl.load(table_ptr), tl.load(table_ptr + 1), BLOCKS, BLOCK)
-    values = load_floats(tl.load(table_ptr + 2), tile, tl.float32)
+    tile = whole_blocks(tl.program_id(0), tl.load(table_ptr), tl.load(table_ptr + 1), BLOCKS, BLOCK)
+    values = load_floats(tl.load(table_ptr + 2), tile, tl.float32) + 0.0  # without negative zeros
     nearest = tl.full(values.shape, 1 << 31, tl.uint32)
     codes, scales = tl.load(table_ptr + 3), tl.load(table_ptr + 4)
-    store_moment(codes, scales, tile, values, nearest, 1.0, float("inf"), CODEC)
+    store_moment(codes, scales, tile, values, nearest, values * 0 + 1, float("inf"), CODEC)
 
 
 @triton.jit
 def dequantize(
     table_ptr: tl.tensor, CODEC: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    tile = find_tile(tl.program_id(0), tl.load(table_ptr), tl.load(table_ptr + 1), BLOCKS, BLOCK)
+    tile = whole_blocks(tl.program_id(0), tl.load(table_ptr), tl.load(table_ptr + 1), BLOCKS, BLOCK)
     values = load_moment(tl.load(table_ptr + 3), tl.load(table_ptr + 4), tile, CODEC)
     store_floats(tl.load(table_ptr + 2), tile, values, values, tl.float32)
 
@@ -114,20 +81,19 @@ def update_tile(
         codes, scales = address(job_ptr, 8 + 2 * k, ALIGNED), tl.load(job_ptr + 9 + 2 * k)
         moments += (load_moment(codes, scales, tile, tl.constexpr(CODECS[k])),)
 
+    # A scale is read by many threads and written by one, which must not be ahead of the others.
+    # This also keeps the compiler from putting off some of the loads.
+    tl.debug_barrier()
     grad, weight, moments, yardsticks = RULE(s, weight, grad, moments)
-    finite = tl.abs(grad) < 2.0**64  # so is its square
+    finite = to_bits(tl.abs(grad) - 2.0**64) >> 31  # a mask: its square is finite
 
-    lane, row, col = tile[4], tile[5], tile[6]
+    lane, row, col = tile[2][1], tile[4], tile[5]
     seed = (step_seed.to(tl.uint32) ^ tl.load(job_ptr + 2).to(tl.uint32)) * SEED_MULTIPLIER
     first = (tl.load(job_ptr + 3) + row * tl.load(job_ptr + 4) + col).to(tl.uint32)
-    words = (seed + first * INDEX_MULTIPLIER)[:, None] + (lane.to(tl.uint32) * INDEX_MULTIPLIER)[
-        None, :
-    ]
+    words = (seed + first * INDEX_MULTIPLIER) + lane.to(tl.uint32) * INDEX_MULTIPLIER
     words ^= words >> 15
 
-    # A scale is read by many threads and written by one, which must not be ahead of the others.
-    tl.debug_barrier()
-    weight = tl.where(finite, weight, float("nan"))
+    weight = to_float(to_bits(weight) | ~finite)
     if CORRECTION is None:
         store_floats(master[0], tile, weight, words * STREAM_MULTIPLIERS[0], WEIGHT)
     else:
@@ -138,7 +104,7 @@ def update_tile(
             address(job_ptr, 8 + 2 * k, ALIGNED),
             tl.load(job_ptr + 9 + 2 * k),
             tile,
-            tl.where(finite, moments[k], 0.0),
+            to_float(to_bits(moments[k]) & finite),
             words * STREAM_MULTIPLIERS[k + 1],
             yardsticks[k],
             slacks[k],
@@ -160,12 +126,15 @@ def update(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The table holds each job's first tile, then a row per job that ends in an alignment flag."""
+    """The table holds a shift and the job of every 2**shift-th tile, which shorten the search. Then
+    each job's first tile, and a row per job that ends in an alignment flag."""
     FIELDS: tl.constexpr = 9 + 2 * len(CODECS)
     program = tl.program_id(0)
-    job, beyond = program * 0, jobs
+    hint_ptr = table_ptr + 1 + (program >> tl.load(table_ptr).to(tl.int32))
+    job, beyond = tl.load(hint_ptr).to(tl.int32), tl.load(hint_ptr + 1).to(tl.int32) + 1
+    table_ptr += HINTS + 2
     while beyond - job > 1:
-        middle = (job + beyond) // 2
+        middle = (job + beyond) >> 1
         reached = tl.load(table_ptr + middle) <= program
         job, beyond = tl.where(reached, middle, job), tl.where(reached, beyond, middle)
     job_ptr = table_ptr + jobs + job * FIELDS
@@ -175,13 +144,16 @@ def update(
     # Both forms are in one program, so that no shape causes a compile or a second launch. A single
     # row of any length takes the wide loads up to its last tile.
     before_the_end = (rows == 1) & ((number + 1).to(tl.int64) * (BLOCKS * BLOCK) <= cols)
-    if (tl.load(job_ptr + FIELDS - 1) != 0) & ((cols % ALIGNED_COLS == 0) | before_the_end):
-        wide = find_tile(number, rows, cols, BLOCKS, BLOCK, True)
+    aligned = (cols % ALIGNED_COLS == 0) & (cols > PIECE) | before_the_end
+    if (tl.load(job_ptr + FIELDS - 1) != 0) & aligned:
+        wide = whole_blocks(number, rows, cols, BLOCKS, BLOCK, True)
         update_tile(job_ptr, wide, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, True)
     else:
-        # Narrow loads need an address each. In quarters they fit the wide form's registers.
-        for quarter in range(4):
-            narrow = find_tile(4 * number + quarter, rows, cols, BLOCKS // 4, BLOCK)
-            update_tile(
-                job_ptr, narrow, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, False
-            )
+        # Narrow loads need an address each. In parts they fit the wide form's registers.
+        PIECES: tl.constexpr = BLOCKS * BLOCK // (PARTS * min(BLOCK, PIECE))
+        part = number.to(tl.int64) * PARTS
+        last = tl.minimum(part + PARTS, tl.cdiv(count_pieces(rows, cols, BLOCK), PIECES))
+        while part < last:
+            tile = pieces(part, rows, cols, PIECES, BLOCK)
+            update_tile(job_ptr, tile, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, False)
+            part += 1

@@ -2,17 +2,28 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from dsquant.kernels.triton.codecs import SMALLEST_UNSIGNED
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def quotient(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
+    """`/` spends five more instructions on denominators that are out of a square root's range."""
+    return (
+        numerator / denominator if INTERPRETED else libdevice.fast_dividef(numerator, denominator)
+    )
 
 
 @triton.jit
 def adamw(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
-    mean = moments[0] + (grad - moments[0]) * s.rate1
-    square = moments[1] * s.beta2 + grad * grad * s.rate2
+    mean = tl.fma(grad - moments[0], s.rate1, moments[0])
+    square = tl.fma(moments[1], s.beta2, grad * grad * s.rate2)
     square = tl.maximum(square, tl.minimum(tl.abs(grad), SMALLEST_UNSIGNED))
-    denominator = tl.sqrt(square) * s.unbias2 + s.eps
-    weight = weight * s.decay - mean * s.step1 / denominator
+    denominator = tl.fma(tl.sqrt(square), s.unbias2, s.eps)
+    weight = tl.fma(weight, s.decay, quotient(mean * -s.step1, denominator))
     return grad, weight, (mean, square), (denominator, denominator)
 
 
@@ -25,9 +36,9 @@ def adam(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> 
 def ademamix(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     grad, weight, fast, yardsticks = adamw(s, weight, grad, moments)
     denominator = yardsticks[0]
-    slow = moments[2] + (grad - moments[2]) * s.rate3
-    weight = weight - slow * s.step3 / denominator
-    yardstick = denominator + tl.abs(slow) * s.own_size3
+    slow = tl.fma(grad - moments[2], s.rate3, moments[2])
+    weight = weight - quotient(slow * s.step3, denominator)
+    yardstick = tl.fma(tl.abs(slow), s.own_size3, denominator)
     return grad, weight, (fast[0], fast[1], slow), (denominator, denominator, yardstick)
 
 
@@ -44,4 +55,9 @@ def lion(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> 
 def sgd(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     grad = grad + weight * s.l2
     buffer = moments[0] * s.momentum + grad * s.rate1
-    return grad, weight - (buffer * s.step1 + grad * s.grad_step), (buffer,), (1.0,)
+    return (
+        grad,
+        weight - (buffer * s.step1 + grad * s.grad_step),
+        (buffer,),
+        (tl.full(buffer.shape, 1.0, tl.float32),),
+    )
