@@ -26,6 +26,7 @@ class QuantizedWeight(QuantizedTensor):
     packing: Packing
     carrier: torch.Tensor | None = None  # the flat parameter that the parts are views of
     padded_rows: int | None = None  # the rows of the FSDP2 buffer that this shard starts
+    chunk_shape: tuple[int, ...] | None = None  # of the first piece when this was last split
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}
 
     @staticmethod

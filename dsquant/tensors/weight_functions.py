@@ -1,6 +1,10 @@
 """What Linear, Conv1D and Embedding call, on a packed weight. No decoded weight is kept."""
 
 import math
+import sys
+import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +13,7 @@ from torch.nn import functional
 
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.kernels import traced
-from dsquant.tensors.weight import QuantizedWeight
+from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight
 
 
 class _Product(torch.autograd.Function):
@@ -144,6 +148,34 @@ def embedding(
     return rows.view(*input.shape, weight.shape[1])
 
 
+def move(weight: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only explains a failure: `Module.to` cannot swap a tensor that has weak references."""
+    if weakref.getweakrefs(weight) and sys._getframe(2).f_code.co_name == "convert":
+        raise UnsupportedError(
+            "cannot move or cast a quantized weight that an engine or torch.compile has taken "
+            f"hold of. {DEEPSPEED_HINT}"
+        )
+    return NotImplemented
+
+
+def cat(tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Only warns."""
+    if any(isinstance(x, QuantizedWeight) and x.dim() == 1 < len(x.packing.shape) for x in tensors):
+        warnings.warn(
+            "quantized weights are being decoded into one flat tensor. If that is FSDP1's doing, "
+            "they will save no memory: use FSDP2 (fully_shard).",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return NotImplemented
+
+
 QuantizedWeight._functions.update(
-    {functional.linear: linear, torch.addmm: addmm, functional.embedding: embedding}
+    {
+        functional.linear: linear,
+        torch.addmm: addmm,
+        functional.embedding: embedding,
+        torch.Tensor.to: move,
+        torch.cat: cat,
+    }
 )

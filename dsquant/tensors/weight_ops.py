@@ -82,11 +82,15 @@ def zeros_like(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
 
 @implements(aten.new_zeros.default, aten.new_empty.default)
 def new_zeros(op: OpOverload, weight: QuantizedWeight, size: Sequence[int], **options: Any) -> Any:
-    """FSDP2 makes its padded shards so. Any other shape is a buffer of plain floats."""
+    """FSDP2's buffers: for a chunk of this weight, or to pad this shard. Any other is plain."""
     packing, dtype = weight.packing, options.get("dtype") or weight.dtype
-    if not size or tuple(size[1:]) != packing.shape[1:] or dtype != weight.dtype:
+    same_rows, is_chunk = tuple(size[1:]) == packing.shape[1:], tuple(size) == weight.chunk_shape
+    pads = same_rows and bool(size) and size[0] >= packing.shape[0]
+    if not (is_chunk or pads) or dtype != weight.dtype or not weight.is_whole:
         options.update(dtype=dtype, device=options.get("device") or weight.device)
         return aten.zeros.default(size, **options)
+    if not same_rows:
+        raise UnsupportedError(f"FSDP2 can shard {weight!r} along dimension 0 only")
     if size[0] % packing.unit(0):
         raise UnsupportedError(
             f"a shard of {size[0]} rows would cut the groups of {packing}. Choose a group_size "
@@ -178,6 +182,7 @@ def split(op: OpOverload, weight: QuantizedWeight, sizes: Any, dim: int = 0) -> 
     for ghost in op(torch.empty(weight.shape, device="meta"), sizes, dim):
         pieces.append(slice_(aten.slice.Tensor, weight, dim, start, start + ghost.size(dim)))
         start += ghost.size(dim)
+    weight.chunk_shape = tuple(pieces[0].shape) if pieces else None
     return pieces
 
 

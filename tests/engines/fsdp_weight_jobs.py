@@ -3,6 +3,7 @@
 import itertools
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -154,12 +155,16 @@ def lora_losses(wrapper):
     return losses
 
 
-def shard_through_groups():
-    model = dsquant.quantize_weights(nn.Linear(64, 128), group_dim=0)
-    try:
-        fsdp.fully_shard(model, mesh=mesh(dist.get_world_size()))
-    except dsquant.DSQuantError as error:
-        return str(error)
+def refusal(group_dim, shard_dim):
+    model = dsquant.quantize_weights(nn.Linear(192, 128, bias=False), group_dim=group_dim)
+    with pytest.raises(dsquant.DSQuantError) as caught:
+        fsdp.fully_shard(model, mesh=mesh(3), shard_placement_fn=lambda _: Shard(shard_dim))
+    return str(caught.value)
+
+
+def fsdp1_warns():
+    with pytest.warns(RuntimeWarning, match="use FSDP2"):
+        fsdp.FullyShardedDataParallel(build().requires_grad_(False), device_id=torch.device("cpu"))
 
 
 def collectives(format):

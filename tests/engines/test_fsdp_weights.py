@@ -57,9 +57,10 @@ def test_lora_trains_as_it_does_unsharded(ranks):
             torch.testing.assert_close(losses, expected, rtol=1e-6, atol=0)
 
 
-def test_shards_that_cut_groups_are_refused_on_every_rank(ranks):
-    for message in ranks(3).run(jobs.shard_through_groups):
-        assert "shard of 43 rows would cut the groups" in message
+def test_what_cannot_stay_packed_is_said_on_every_rank(ranks):
+    assert all("43 rows would cut the groups" in text for text in ranks(3).run(jobs.refusal, 0, 0))
+    assert all("dimension 0 only" in text for text in ranks(3).run(jobs.refusal, 1, 1))
+    ranks(3).run(jobs.fsdp1_warns)
 
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])

@@ -104,7 +104,7 @@ def test_casts_and_its_own_values_change_no_byte():
 def test_new_weights_are_zeros_and_other_buffers_are_plain(symmetric):
     weight = make(symmetric=symmetric)
     assert not torch.empty_like(weight.to("meta"), device="cpu").dequantize().any()
-    assert type(weight.new_zeros(3)) is type(torch.randn_like(weight)) is torch.Tensor
+    assert type(weight.new_zeros(3, 64)) is type(torch.randn_like(weight)) is torch.Tensor
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32], ids=str)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import weakref
 
 import pytest
@@ -13,7 +14,7 @@ from dsquant import DSQuantError, QuantizedWeight, dequantize_weights, quantize_
 from dsquant.kernels.packing import Packing
 from dsquant.weights.carrier import carrier_of
 from dsquant.weights.layers import flatten_weights, packing_of
-from tests.support import assert_identical
+from tests.support import ROOT, assert_identical
 
 TOKENS = torch.arange(24).view(2, 12)
 either_form = pytest.mark.parametrize("flat", [False, True], ids=["packed", "flat"])
@@ -295,3 +296,17 @@ def test_accelerate_offloads_packed_weights():
     assert_identical(accelerate.cpu_offload(model, torch.device("cpu"))(inputs), expected)
     assert model[0].weight.is_meta
     assert packing_of(model[0])
+
+
+def test_an_engine_that_does_not_know_dsquant_gets_a_hint():
+    layer = quantized(nn.Linear(64, 8))
+    held = weakref.ref(layer.weight)  # as DeepSpeed holds parameters
+    with pytest.raises(DSQuantError, match=r"import dsquant\.deepspeed"):
+        layer.to("cpu")
+    assert held().to(torch.float16).dtype == torch.float16
+
+
+def test_the_example_in_the_manual_runs():
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/weights.md").read_text(), re.DOTALL)
+    exec(example[1], scope := {})
+    assert names(scope["model"]) == {"0", "2"}
