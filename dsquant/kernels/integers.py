@@ -135,13 +135,22 @@ class IntegerPacking(Packing):
     def product(
         self, inputs: torch.Tensor, parts: Parts, input_dim: int, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        few = 0 < len(inputs) <= FEW_TOKENS and inputs.dtype in WEIGHT_DTYPES
-        if few and input_dim == self.group_dim and not inputs.is_meta and 0 not in self.shape:
+        if self._is_direct(inputs, input_dim):
             kernels = _kernels(inputs.device)
             if kernels.can_multiply(self):
                 out: torch.Tensor = kernels.multiply(self, inputs, for_kernel(parts), bias)
                 return out
         return super().product(inputs, parts, input_dim, bias)
+
+    def _is_direct(self, inputs: torch.Tensor, input_dim: int) -> bool:
+        """Kernels do not round decoded values to this dtype, which finer inputs would show."""
+        return (
+            0 < len(inputs) <= FEW_TOKENS
+            and input_dim == self.group_dim
+            and inputs.dtype in WEIGHT_DTYPES
+            and torch.finfo(inputs.dtype).eps >= torch.finfo(self.dtype).eps
+            and not (inputs.is_meta or 0 in self.shape)
+        )
 
 
 def _kernels(device: torch.device) -> Any:

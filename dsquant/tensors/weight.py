@@ -159,11 +159,11 @@ class QuantizedWeight(QuantizedTensor):
 
     def share_memory_(self) -> "QuantizedWeight":
         for part in self.parts.values():
-            part.share_memory_()  # type: ignore[no-untyped-call]
+            part.share_memory_()
         return self
 
     def is_shared(self) -> bool:
-        return all(part.is_shared() for part in self.parts.values())  # type: ignore[no-untyped-call]
+        return all(part.is_shared() for part in self.parts.values())
 
     def storage(self) -> NoReturn:
         """What safetensors, and so `save_pretrained`, asks for."""

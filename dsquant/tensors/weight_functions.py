@@ -31,7 +31,7 @@ class _Product(torch.autograd.Function):
         return weight.packing.product(inputs, weight.parts, input_dim, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         for_inputs = None
         if ctx.needs_input_grad[0]:
             source, packing = ctx.source, ctx.packing
@@ -61,7 +61,7 @@ def product(
     if traced.is_traced(parts):
         out = traced.product(*traced.arguments(weight.packing, parts), tokens, input_dim, bias)
     elif needs_grad and torch.is_grad_enabled():
-        out = _Product.apply(tokens, bias, weight, input_dim)  # type: ignore[no-untyped-call]
+        out = _Product.apply(tokens, bias, weight, input_dim)
     else:
         out = weight.packing.product(tokens, parts, input_dim, bias)
     if inputs.dim() != 2:  # not as a view, on which an in-place operator would drop FSDP2's hook
@@ -86,7 +86,7 @@ def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
     # These see operators only, and would miss a kernel's work.
     watched = (
         any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in others if x is not None)
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.jit.is_tracing()
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
     )

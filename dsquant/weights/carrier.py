@@ -84,14 +84,13 @@ class _CarriesWeight(nn.Module):
         return super().forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor) and getattr(value, "carrier", None) is not None:
-            value = value.carrier  # tying by assignment
-        super().__setattr__(name, value)
+        carrier = getattr(value, "carrier", None) if name == "weight" else None
+        super().__setattr__(name, value if carrier is None else carrier)  # tying by assignment
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """`to()`, `half()` and the like: a new dtype is a new view of the same bytes."""
         if (carrier := carrier_of(self)) is None:
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            return super()._apply(fn, recurse)
         packing, dtype = _checked_layout(carrier)
         wanted = fn(carrier.new_empty(0)).dtype
         if wanted != dtype:
@@ -102,7 +101,7 @@ class _CarriesWeight(nn.Module):
                 )
             carrier.data = packing.flatten(packing.unflatten(carrier), wanted)
             mark_carrier(carrier, packing)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         mark_carrier(stored_weight(self), packing)  # type: ignore[arg-type]  # it may be a new one
         return self
 
@@ -113,22 +112,22 @@ class _CarriesWeight(nn.Module):
     def __setstate__(self, state: Any) -> None:
         """A copy of a parameter loses its attributes."""
         attributes, layout = state
-        super().__setstate__(attributes)  # type: ignore[no-untyped-call]
+        super().__setstate__(attributes)
         if layout is not None:
             setattr(stored_weight(self), _ATTRIBUTE, layout)
 
 
 @functools.cache
-def _carrying(plain: type[nn.Module]) -> type[nn.Module]:
+def _carrying(plain: type) -> type[nn.Module]:
     return type(plain.__name__, (_CarriesWeight, plain), {"_plain_class": plain})
 
 
-def _new_layer(plain: type[nn.Module]) -> nn.Module:
+def _new_layer(plain: type) -> nn.Module:
     """Pickles name this function, so it keeps its name and its place."""
     return object.__new__(_carrying(plain))
 
 
 def adapt_class(layer: nn.Module, carries: bool) -> None:
     """Give `layer` the class that suits a carrier, or its own class back."""
-    plain = getattr(type(layer), "_plain_class", type(layer))
+    plain: type = getattr(type(layer), "_plain_class", type(layer))
     layer.__class__ = _carrying(plain) if carries else plain

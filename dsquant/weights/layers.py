@@ -34,7 +34,7 @@ def set_weight(layers: Layers, weight: torch.Tensor) -> nn.Parameter:
         adapt_class(layer, carries=layout_of(weight) is not None)
         hooks = (getattr(hook, "hook", hook) for hook in layer._load_state_dict_pre_hooks.values())
         if packing_of(layer) and _pack_incoming not in hooks:
-            layer.register_load_state_dict_pre_hook(_pack_incoming)  # type: ignore[no-untyped-call]
+            layer.register_load_state_dict_pre_hook(_pack_incoming)
     return weight
 
 

@@ -87,7 +87,7 @@ def candidate_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _ends(model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:
     """Embeddings and output heads, where rounding costs the most."""
-    heads = set()
+    heads: set[nn.Module] = set()
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
             head = module.get_output_embeddings()  # type: ignore[operator]

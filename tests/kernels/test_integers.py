@@ -232,6 +232,12 @@ def test_tokens_of_any_size_do_not_disturb_each_other(dtype):
     assert not outputs[4:].isfinite().any()
 
 
+def test_float32_inputs_meet_exactly_the_values_that_a_bfloat16_weight_decodes_to():
+    weight, inputs = QuantizedWeight.from_float(torch.randn(5, 64).bfloat16()), torch.randn(1, 64)
+    expected = inputs @ weight.dequantize().float().T
+    torch.testing.assert_close(weight.packing.product(inputs, weight.parts, 1), expected)
+
+
 @pytest.mark.slow
 def test_the_product_reaches_past_two_to_the_31():
     packing = packing_for("int4", (2**17 + 3, 2**14), torch.bfloat16)

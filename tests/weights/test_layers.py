@@ -206,6 +206,12 @@ def test_casts_and_copies_keep_the_bytes_and_the_ties(flat):
         assert isinstance(model.embedding, ScaledEmbedding)
 
 
+def test_tying_by_assignment_shares_the_carrier():
+    model = quantized(flat=True)
+    model.lm_head.weight = model.get_parameter("embedding.weight")  # as transformers does
+    assert carrier_of(model.lm_head) is carrier_of(model.embedding) is not None
+
+
 def test_a_carrier_that_was_cast_as_numbers_is_not_used():
     layer = quantized(nn.Linear(64, 8), flat=True)
     carrier_of(layer).data = carrier_of(layer).data.half()

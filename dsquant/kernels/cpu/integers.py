@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 from ctypes import c_int, c_int64, c_void_p
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from dsquant.kernels.packing import Parts, Ranges
 from dsquant.kernels.reference import integers as reference
 
 _MOST_LANES = 16
-_SIZES = [c_int64, c_int64, c_int64, c_int]  # three dimensions and the threads
+_SIZES: list[Any] = [c_int64, c_int64, c_int64, c_int]  # three dimensions and the threads
 
 
 def _prelude(bits: int, dtype: torch.dtype) -> str:
@@ -24,8 +25,8 @@ def _prelude(bits: int, dtype: torch.dtype) -> str:
 @functools.cache
 def codec_library(bits: int, dtype: torch.dtype) -> ctypes.CDLL:
     library = build.load(f'{_prelude(bits, dtype)}#include "integers.cpp"\n')
-    library.quantize.argtypes = [c_void_p] * 6 + _SIZES
-    library.dequantize.argtypes = [c_void_p] * 4 + _SIZES
+    library.quantize.argtypes = [*[c_void_p] * 6, *_SIZES]
+    library.dequantize.argtypes = [*[c_void_p] * 4, *_SIZES]
     library.quantize.restype = library.dequantize.restype = None
     return library
 
@@ -37,7 +38,7 @@ def product_library(bits: int, dtype: torch.dtype, group_words: int, half: bool)
         f'#define HALF_INPUTS {half:d}\n#include "integer_product.cpp"\n'
     )
     for function in (library.multiply_rows, library.multiply_columns):
-        function.argtypes = [c_void_p, c_void_p, c_int64] + [c_void_p] * 3 + _SIZES
+        function.argtypes = [c_void_p, c_void_p, c_int64, *[c_void_p] * 3, *_SIZES]
         function.restype = None
     return library
 

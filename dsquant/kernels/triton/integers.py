@@ -15,13 +15,13 @@ _ROWS, _WORDS = 4, 512  # four rows of 16 bytes for each of 128 threads
 _OUTPUTS = 32
 
 
-def _launch(program: Any, count: int, first: torch.Tensor, *args: Any, **constants: Any) -> None:
+def _launch(program: Any, count: int, /, *args: Any, **constants: Any) -> None:
     """bfloat16 goes in as int16, and is converted by hand."""
     passed = (
         arg.view(torch.int16) if getattr(arg, "dtype", None) == torch.bfloat16 else arg
-        for arg in (first, *args)
+        for arg in args
     )
-    with _on(first.device):
+    with _on(args[0].device):
         program[(count,)](*passed, **constants)
 
 
