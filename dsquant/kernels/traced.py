@@ -33,7 +33,7 @@ def _read(described: str, tensors: list[Tensor]) -> tuple[Packing, Parts]:
     return packing, dict(zip(packing.parts, tensors, strict=True))
 
 
-@torch.library.custom_op("dsquant::dequantize", mutates_args=())
+@torch.library.custom_op("dsquant::dequantize_weight", mutates_args=())
 def dequantize(described: str, tensors: list[Tensor]) -> Tensor:
     packing, parts = _read(described, tensors)
     return packing.dequantize(parts).contiguous()
