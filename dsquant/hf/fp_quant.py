@@ -11,7 +11,7 @@ from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.hf.stored import Stored
 from dsquant.weights.fp_quant import FPQuantConfig, FPQuantLinear, to_fp_quant
 from dsquant.weights.fp_quant.config import METHOD
-from dsquant.weights.fp_quant.convert import plan_layers, replace_layers
+from dsquant.weights.fp_quant.convert import Places, plan_layers
 from dsquant.weights.fp_quant.global_scales import Calibrator
 from dsquant.weights.fp_quant.linear import is_convertible
 from dsquant.weights.fp_quant.stored import BUFFERS, WEIGHTS, require_keys
@@ -71,7 +71,7 @@ class Layers:
         self.supplied: set[str] = set()  # of the plain model, which those stand for
         if request is None:
             return
-        self._layers = plan_layers(model, request.config)
+        self._layers, self._places = plan_layers(model, request.config), Places(model)
         model.config.quantization_config = request.config.to_dict()
         if saved := request.saved:
             for name in self._layers:
@@ -94,7 +94,7 @@ class Layers:
         config = self._request.config
         for name in (name.removesuffix(".weight") for name in ours):
             layer = self._layers.pop(name)
-            replace_layers(self._model, {layer: self._read(self._request, name, layer, device)})
+            self._places.replace(layer, self._read(self._request, name, layer, device))
         if config.store_master_weights:
             return names[:1]
         if len(names) > 1:  # a head that was tied now has a weight of its own

@@ -34,7 +34,10 @@ def to_fp_quant(
     calibrator = Calibrator(config, observer, calibration is not None)
     if calibration is not None:
         calibrator.watch(model, layers, calibration)
-    replace_layers(model, {old: calibrator.convert(name, old) for name, old in layers.items()})
+    converted = {old: calibrator.convert(name, old) for name, old in layers.items()}
+    places = Places(model)
+    for old, new in converted.items():
+        places.replace(old, new)
     return model
 
 
@@ -60,8 +63,15 @@ def plan_layers(model: nn.Module, config: FPQuantConfig) -> dict[str, nn.Linear]
     return layers
 
 
-def replace_layers(model: nn.Module, replacements: dict[nn.Linear, Any]) -> None:
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child in replacements:
-                parent._modules[name] = replacements[child]
+class Places:
+    """Where a model holds each of its modules. A shared one has several places."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places: dict[nn.Module | None, list[tuple[nn.Module, str]]] = {}
+        for parent in model.modules():
+            for name, child in parent._modules.items():
+                self._places.setdefault(child, []).append((parent, name))
+
+    def replace(self, old: nn.Module, new: nn.Module) -> None:
+        for parent, name in self._places.pop(old):
+            setattr(parent, name, new)

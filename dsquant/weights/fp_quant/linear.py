@@ -124,7 +124,7 @@ class FPQuantLinear(nn.Linear):
                 "Train it with store_master_weights=True."
             )
         tokens = input.reshape(input.shape[:-1].numel(), self.in_features)
-        output: Tensor = Product.apply(tokens, master, self.bias, self)  # type: ignore[no-untyped-call]
+        output: Tensor = Product.apply(tokens, master, self.bias, self)
         return output.view(*input.shape[:-1], self.out_features)
 
     def packed_weight(self) -> tuple[Fp4Packing, Parts]:
@@ -164,7 +164,7 @@ class FPQuantLinear(nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Global scales stay float32: in 16 bits they would round or overflow."""
         exact = {name: getattr(self, name) for name in GLOBAL_SCALES}
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         for name, scale in exact.items():
             if (moved := getattr(self, name)).dtype != scale.dtype:
                 setattr(self, name, scale.to(moved.device))
@@ -172,7 +172,7 @@ class FPQuantLinear(nn.Linear):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A sharded weight keeps the key `weight`, under which its engine knows it."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.config.packed and not stored.is_sharded(stored_weight(self)):
             parts = self.packed_weight()[1]
             if carrier_of(self) is not None:  # torch.save refuses one storage under two dtypes
@@ -187,7 +187,7 @@ class FPQuantLinear(nn.Linear):
         given, held = state.get(f"{prefix}weight"), stored_weight(self)
         if self.config.packed and isinstance(given, QuantizedWeight) and held is not None:
             state[f"{prefix}weight"] = self._receive(given, held, f"{prefix}weight")
-        super()._load_from_state_dict(state, prefix, metadata, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _receive(self, given: QuantizedWeight, held: Tensor, key: str) -> Tensor:
         """A checkpoint may bring another rotation than its config names."""
