@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import dsquant
-from dsquant.cli import convert, train
+from dsquant.cli import convert, generate, quantize, train
 from dsquant.errors import DSQuantError
 
 
@@ -13,7 +13,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="dsquant", description=dsquant.__doc__)
     parser.add_argument("--version", action="version", version=dsquant.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, convert):
+    for command in (train, generate, quantize, convert):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

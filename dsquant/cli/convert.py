@@ -1,9 +1,9 @@
 """Copy a ZeRO or DCP checkpoint to another world size, stage, precision or optimizer."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 
+from dsquant.cli.arguments import as_options
 from dsquant.convert import output
 from dsquant.convert.request import Plan, Request
 from dsquant.errors import CheckpointError
@@ -38,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = [field.name for field in dataclasses.fields(Request)]
-    request = Request(**{name: getattr(arguments, name) for name in names})
+    request = as_options(Request, arguments)
     output.convert(arguments.input, arguments.output, request, _plan, arguments.dry_run)
 
 

@@ -1,19 +1,9 @@
 """Train a language model on text. With no arguments: a small Llama, for about a minute."""
 
 import argparse
-import dataclasses
-import math
-from collections.abc import Callable
 from pathlib import Path
 
-
-def _at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not least <= kind(text) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
-        return kind(text)
-
-    return number
+from dsquant.cli.arguments import as_options, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a hub name or a folder; default: a new Llama of a million parameters")
     add("--data", type=Path, help="a text or JSON Lines file; default: Python's documentation")
     add("--field", default="text", help="the field of a JSON line that holds the text (text)")
-    add("--steps", type=_at_least(1), default=400, help="optimizer steps in all (400)")
+    add("--steps", type=at_least(1), default=400, help="optimizer steps in all (400)")
     add("--output", type=Path, metavar="DIR", help="default: a new folder in runs/")
     add("--resume", action="store_true", help="continue from the newest checkpoint in --output")
-    add("--save-every", type=_at_least(1), default=500, metavar="N", help="also at the end (500)")
-    add("--sequence-length", type=_at_least(2), default=128, metavar="N", help="tokens (128)")
-    add("--lr", type=_at_least(0, float), help="replaces the config's learning rate")
+    add("--save-every", type=at_least(1), default=500, metavar="N", help="also at the end (500)")
+    add("--sequence-length", type=at_least(2), default=128, metavar="N", help="tokens (128)")
+    add("--lr", type=at_least(0, float), help="replaces the config's learning rate")
     add("--bits", type=int, choices=(4, 8, 32), help="replaces the config's bits")
-    add("--seed", type=_at_least(0), default=0, help="for new weights, data order and dropout (0)")
+    add("--seed", type=at_least(0), default=0, help="for new weights, data order and dropout (0)")
     # DeepSpeed's launcher passes the first; scripts written for it pass the second.
     add("--local_rank", type=int, help=argparse.SUPPRESS)
     add("--deepspeed", action="store_true", help=argparse.SUPPRESS)
@@ -40,5 +30,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from dsquant.recipes import train  # takes seconds, which --help should not
 
-    names = [field.name for field in dataclasses.fields(train.Options)]
-    train.run(train.Options(**{name: getattr(arguments, name) for name in names}))
+    train.run(as_options(train.Options, arguments))

@@ -1,5 +1,6 @@
-"""The training recipe's engine, under DeepSpeed."""
+"""The recipes' config file, and their training engine, under DeepSpeed."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
 from dsquant.config import NonNegative, Steps, parse, refuse_near_miss
 from dsquant.deepspeed import internals
+from dsquant.deepspeed.loading import Partitioner
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.optim import named
 from dsquant.textfiles import read_text
@@ -38,16 +40,20 @@ class _Numbers(pydantic.BaseModel):
     train_micro_batch_size_per_gpu: Steps | None = None
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     """JSON as DeepSpeed reads it, with comments and trailing commas, in any Unicode encoding."""
     if path.suffix.lower() in (".yaml", ".yml"):
         raise ConfigError(f"--deepspeed_config takes JSON; pass {path} as --config")
     try:
-        config = hjson.loads(read_text(path), object_pairs_hook=dict_raise_error_on_duplicate_keys)
+        return hjson.loads(read_text(path), object_pairs_hook=dict_raise_error_on_duplicate_keys)
     except ConfigError:
         raise
     except (ValueError, IndexError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
     if not isinstance(config, dict) or not isinstance(config.get("optimizer"), dict):
         raise ConfigError(f'{path} needs an "optimizer" block, such as {{"type": "DSQuantAdamW"}}')
     for key in config:
@@ -95,14 +101,33 @@ def start_ranks(share_gpu: bool) -> None:
     deepspeed.init_distributed("gloo" if share_gpu else None, verbose=False)
 
 
+@contextlib.contextmanager
+def named_refusals() -> Iterator[None]:
+    try:
+        yield
+    except DSQuantError:
+        raise
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(f"DeepSpeed refuses the config: {error}") from error
+
+
+def destination(config: dict[str, Any]) -> tuple[torch.dtype, Partitioner | None]:
+    """The dtype to load a model in, and under ZeRO-3 what partitions it as it is read."""
+    with named_refusals():
+        settings = deepspeed.DeepSpeedConfig(config)
+        if settings.zero_optimization_stage == 3:
+            partitioner = Partitioner(config)
+            return partitioner.dtype, partitioner
+    if settings.float16_config.enabled:
+        return torch.float16, None
+    return torch.bfloat16 if settings.bfloat16_config.enabled else torch.float32, None
+
+
 class DeepSpeedTrainer:
     def __init__(self, model: torch.nn.Module, config: dict[str, Any]) -> None:
-        try:
+        self._adapters_only = "lora" in config  # a resumed run loads the frozen weights anew
+        with named_refusals():
             self._engine, *_ = deepspeed.initialize(model=model, config=config)
-        except DSQuantError:
-            raise
-        except (AssertionError, ValueError) as error:
-            raise ConfigError(f"DeepSpeed refuses the config: {error}") from error
         self.model: torch.nn.Module = self._engine
         self.optimizer: torch.optim.Optimizer = self._engine.basic_optimizer
         self.device: torch.device = self._engine.device
@@ -116,12 +141,27 @@ class DeepSpeedTrainer:
             self._engine.backward(loss_of(micro_step))
             self._engine.step()
 
+    def trainable_weights(self) -> dict[str, torch.Tensor]:
+        weights = {}
+        for name, param in self._engine.module.named_parameters():
+            if param.requires_grad:
+                with deepspeed.zero.GatheredParameters([param]):
+                    weights[name] = param.detach().to("cpu", copy=True)
+        return weights
+
     def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(folder.parent, folder.name, save_latest=False)
+        self._engine.save_checkpoint(
+            folder.parent,
+            folder.name,
+            save_latest=False,
+            exclude_frozen_parameters=self._adapters_only,
+        )
 
     def load(self, folder: Path) -> None:
         self._require_same_partitions(folder)
-        loaded, _ = self._engine.load_checkpoint(str(folder.parent), folder.name)
+        loaded, _ = self._engine.load_checkpoint(
+            str(folder.parent), folder.name, load_module_strict=not self._adapters_only
+        )
         if loaded is None:
             raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")
 

@@ -10,6 +10,7 @@ from dsquant import config
 from dsquant.errors import ConfigError
 from dsquant.optim import named
 from dsquant.textfiles import read_yaml
+from dsquant.weights.settings import WeightSettings, read_weight_settings
 
 
 class Settings(pydantic.BaseModel):
@@ -26,12 +27,16 @@ class Settings(pydantic.BaseModel):
     cpu_offload: bool = False
     shard_size: config.Steps | None = None
     use_orig_params: bool = True
+    lora: dict[str, Any] | None = None  # which the recipe reads
+    weights: WeightSettings | None = None
 
     @pydantic.model_validator(mode="after")
     def _keys_agree(self) -> Self:
         for key, owner in (("shard_size", "hsdp"), ("use_orig_params", "fsdp1")):
             if key in self.model_fields_set and self.strategy != owner:
                 raise ValueError(f"{key} is for strategy {owner}, not {self.strategy}")
+        if self.lora is not None and self.strategy not in ("fsdp2", "hsdp"):
+            raise ValueError(f"lora is for strategy fsdp2 or hsdp, not {self.strategy}")
         if self.cpu_offload and self.strategy == "ddp":
             raise ValueError("ddp has no cpu_offload; use strategy fsdp2")
         if self.batch_size and self.accumulation_steps:
@@ -63,6 +68,10 @@ def read_config(path: Path, lr: float | None = None, bits: int | None = None) ->
     for key in values:
         if key not in Settings.model_fields:
             raise config.unknown_name("key", key, Settings.model_fields, str(path))
+    if values.get("lora", {}) is None:  # or every weight would be trained, without a word
+        raise ConfigError(f"{path}: lora is empty. Give its settings, or {{}} for the defaults.")
+    if "weights" in values:
+        values["weights"] = read_weight_settings(values["weights"], f"{path}: weights")
     settings = config.parse(Settings, values, str(path))
     block = copy.deepcopy(settings.optimizer)
     try:

@@ -21,7 +21,7 @@ from dsquant.fsdp.settings import Settings
 from dsquant.optim import named
 from dsquant.optim.placement import local
 
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP16_LOSS_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_THE_SCALE = 1000
 
@@ -63,7 +63,9 @@ class FSDPTrainer:
         else:
             self.model = _fsdp2(model, blocks, config, self.device, self._replicas)
         self._parameters = [param for param in self.model.parameters() if param.requires_grad]
-        self.optimizer: torch.optim.Optimizer = named.build(config.optimizer, self._parameters)
+        self.optimizer: torch.optim.Optimizer = named.build(
+            config.optimizer, self._parameters, self.model
+        )
         self.fixed_settings: dict[str, Any] = {
             "precision": config.precision,
             "warmup_steps": config.warmup_steps,
@@ -84,11 +86,17 @@ class FSDPTrainer:
             self._schedule_next_update()
         self.optimizer.zero_grad()
 
+    def trainable_weights(self) -> dict[str, torch.Tensor]:
+        shards = training_state.trainable(self.model, self.model.state_dict())
+        return {name: shard.full_tensor().cpu() for name, shard in shards.items()}
+
     def save(self, folder: Path) -> None:
-        training_state.save(folder, self.model, self.optimizer, asdict(self._progress))
+        counters, adapters = asdict(self._progress), self._config.lora is not None
+        training_state.save(folder, self.model, self.optimizer, counters, adapters)
 
     def load(self, folder: Path) -> None:
-        saved = training_state.load(folder, self.model, self.optimizer, asdict(self._progress))
+        counters, adapters = asdict(self._progress), self._config.lora is not None
+        saved = training_state.load(folder, self.model, self.optimizer, counters, adapters)
         self._progress = _Progress(**saved)
         self._schedule_next_update()
 
@@ -138,7 +146,7 @@ def _replicas(config: Settings, ranks: int) -> int:
 
 
 def _ddp(model: Module, config: Settings, device: torch.device) -> Module:
-    if dtype := _DTYPES[config.precision]:
+    if dtype := DTYPES[config.precision]:
         model.forward = torch.autocast(device.type, dtype)(model.forward)
     devices = [device] if device.type == "cuda" else None
     return DistributedDataParallel(model.to(device), devices, gradient_as_bucket_view=True)
@@ -153,7 +161,7 @@ def _fsdp2(
         if config.strategy == "hsdp"
         else init_device_mesh(device.type, (shards,))
     )
-    precision = fsdp.MixedPrecisionPolicy(_DTYPES[config.precision], reduce_dtype=torch.float32)
+    precision = fsdp.MixedPrecisionPolicy(DTYPES[config.precision], reduce_dtype=torch.float32)
     offload = (
         fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
         if config.cpu_offload
@@ -167,7 +175,7 @@ def _fsdp2(
 def _fsdp1(
     model: Module, blocks: Sequence[Module], config: Settings, device: torch.device
 ) -> Module:
-    dtype = _DTYPES[config.precision]
+    dtype = DTYPES[config.precision]
     return fsdp.FullyShardedDataParallel(
         model,
         auto_wrap_policy=fsdp.wrap.CustomPolicy(set(blocks).__contains__),

@@ -12,11 +12,20 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from dsquant.errors import CheckpointError
 
 
+def trainable(model: torch.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    return {name: weights[name] for name, param in model.named_parameters() if param.requires_grad}
+
+
 def save(
-    folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, counters: dict[str, Any]
+    folder: Path,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    counters: dict[str, Any],
+    trainable_only: bool = False,
 ) -> None:
     has_stepped = bool(optimizer.state)
     weights, moments = get_state_dict(model, optimizer)
+    weights = trainable(model, weights) if trainable_only else weights
     if not has_stepped:  # get_state_dict took a step of its own to make some state
         optimizer.state.clear()
         moments["state"] = {}
@@ -26,7 +35,11 @@ def save(
 
 
 def load(
-    folder: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, counters: dict[str, Any]
+    folder: Path,
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    counters: dict[str, Any],
+    trainable_only: bool = False,
 ) -> dict[str, Any]:
     """Load in place, and give the saved values of `counters`."""
     try:
@@ -34,6 +47,7 @@ def load(
     except Exception as error:  # unpickling raises nearly anything
         raise CheckpointError(f"cannot read {folder / '.metadata'}: {error}") from error
     weights, moments = get_state_dict(model, optimizer)
+    weights = trainable(model, weights) if trainable_only else weights
     # A parameter that has had no gradient was saved without state.
     moments["state"] = {
         name: state

@@ -64,6 +64,7 @@ def load_model(
         raise ConfigError(f"dtype={dtype!r}: should be torch.float32, bfloat16 or float16")
     folder = locate(name_or_folder, revision)
     config, files = skeleton.read_config(folder), Files(folder)
+    config.name_or_path = os.fspath(name_or_folder)  # which peft records; not the cache's folder
     request = _Request(format, group_size, _listed(include), _listed(exclude), options)
     fp4 = fp_quant.Request.of(config, quantization_config, observer, calibration is not None)
     chooses_ranges = observer is not None or calibration is not None
@@ -73,21 +74,18 @@ def load_model(
         return _Loading(files, config, request, fp4, dtype, model_class, strict)
 
     loading = begin()
-    if fp4:
-        if calibration is not None:
-            loading.fill(device, RangeChooser((), None, False), None)
-            fp4.watch(loading.model, calibration)
-            loading.release()
-            loading = begin()
-        loading.fill(device, RangeChooser((), None, False), place)
-        return loading.model
-    if chooses_ranges and not loading.packings:
-        raise ConfigError(f"{folder} is quantized already, so its ranges cannot be chosen anew")
-    choose = RangeChooser(loading.packings.values(), observer, calibration is not None)
+    choose = plain = RangeChooser((), None, False)
+    if chooses_ranges and not fp4:
+        if not loading.packings:
+            raise ConfigError(f"{folder} is quantized already, so its ranges cannot be chosen anew")
+        choose = RangeChooser(loading.packings.values(), observer, calibration is not None)
     if calibration is not None:
         # The unquantized model may not fit, so one with plain ranges gives the layers' inputs.
-        loading.fill(device, RangeChooser((), None, False), None)
-        choose.importance = input_importance(loading.model, loading.layers, calibration)
+        loading.fill(device, plain, None)
+        if fp4:
+            fp4.watch(loading.model, calibration)
+        else:
+            choose.importance = input_importance(loading.model, loading.layers, calibration)
         loading.release()
         loading = begin()
     loading.fill(device, choose, place)

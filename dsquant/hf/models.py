@@ -1,13 +1,19 @@
 """The recipe's language model and its tokenizer."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from dsquant.errors import ConfigError
+from dsquant.hf.files import PACKED_INDEX
+from dsquant.hf.loading import load_model
 
 _BYTES = 256
 _DOCUMENTS_PER_CALL = 1000
@@ -36,35 +42,56 @@ def small_llama(sequence_length: int) -> LanguageModel:
     return LanguageModel(transformers.LlamaForCausalLM(config), tokenize)
 
 
-def pretrained(name: str, sequence_length: int) -> LanguageModel:
-    """A causal language model from the hub or a folder, in float32."""
+def pretrained(name: str, sequence_length: int, **loading: Any) -> LanguageModel:
+    """A causal language model from the hub or a folder: in float32, or as `load_model` is told."""
     transformers.logging.disable_progress_bar()
-    try:
-        options: dict[str, Any] = {"trust_remote_code": False}
-        module = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, **options
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot load the model {name!r}: {error}") from error
+    if not loading and (Path(name) / PACKED_INDEX).exists():
+        raise ConfigError(f'{name} is quantized, so only adapters can be trained: see "lora"')
+    if loading:
+        module = load_model(name, model_class=transformers.AutoModelForCausalLM, **loading)
+    else:
+        with _naming(name):
+            module = transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False
+            )
+    tokenizer = load_tokenizer(name)
+    if sequence_length > (most := positions(module.config)):
+        raise ConfigError(f"--sequence-length {sequence_length} exceeds the {most} of {name}")
+    module.config.use_cache = False
+    return LanguageModel(module, functools.partial(token_stream, tokenizer))
+
+
+def positions(config: Any) -> float:
+    """The longest sequence that the model takes."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+
+def load_tokenizer(name: str) -> Any:
+    with _naming(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer("text", add_special_tokens=False).input_ids:
         raise ConfigError(f"the model {name!r} comes without a tokenizer")
-    positions = getattr(module.config, "max_position_embeddings", sequence_length)
-    if sequence_length > positions:
-        raise ConfigError(f"--sequence-length {sequence_length} exceeds the {positions} of {name}")
-    module.config.use_cache = False
+    return tokenizer
+
+
+def token_stream(tokenizer: Any, documents: Sequence[str]) -> torch.Tensor:
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def joined(documents: Iterable[list[int]]) -> torch.Tensor:
         tokens = itertools.chain.from_iterable(ids + end for ids in documents)
         return torch.tensor(list(tokens), dtype=torch.int32)
 
-    def tokenize(documents: Sequence[str]) -> torch.Tensor:
-        starts = range(0, len(documents), _DOCUMENTS_PER_CALL)
-        batches = (list(documents[start : start + _DOCUMENTS_PER_CALL]) for start in starts)
-        return torch.cat([joined(tokenizer(batch, verbose=False).input_ids) for batch in batches])
+    starts = range(0, len(documents), _DOCUMENTS_PER_CALL)
+    batches = (list(documents[start : start + _DOCUMENTS_PER_CALL]) for start in starts)
+    return torch.cat([joined(tokenizer(batch, verbose=False).input_ids) for batch in batches])
 
-    return LanguageModel(module, tokenize)
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot load the model {name!r}: {error}") from error
 
 
 def blocks(module: torch.nn.Module) -> list[torch.nn.Module]:

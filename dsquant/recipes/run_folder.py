@@ -60,6 +60,15 @@ class RunFolder:
             )
         return complete[max(complete)], max(complete)
 
+    def copy_from_newest(self, name: str) -> None:
+        """Put a folder of the newest checkpoint where it is easy to find, file by whole file."""
+        (self.path / name).mkdir(exist_ok=True)
+        for file in (self.newest_checkpoint()[0] / name).iterdir():
+            draft = self.path / name / f".{file.name}.draft"
+            shutil.copyfile(file, draft)
+            sync(draft)
+            draft.replace(draft.with_name(file.name))
+
     def forget_metrics_after(self, step: int) -> None:
         """Those steps will run again. A kill may also have left half a line."""
         text = self._metrics.read_text("utf-8", "replace") if self._metrics.exists() else ""

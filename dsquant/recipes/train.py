@@ -2,10 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,64 +11,22 @@ from tqdm import tqdm
 
 from dsquant import kernels, memory_report
 from dsquant.errors import ConfigError, DSQuantError
-from dsquant.hf import models
+from dsquant.hf import lora, models
 from dsquant.kernels.noise import digest
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 from dsquant.optim.placement import local
-from dsquant.recipes import checkpoints, data, ranks
+from dsquant.recipes import checkpoints, data, engines, frozen, ranks
+from dsquant.recipes.engines import Options, Trainer
 from dsquant.recipes.run_folder import RunFolder
 
-_FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
-
-
-@dataclass(frozen=True)
-class Options:
-    """The command line; see `dsquant train --help`."""
-
-    deepspeed_config: Path | None
-    config: Path | None
-    model: str | None
-    data: Path | None
-    field: str
-    steps: int
-    output: Path | None
-    resume: bool
-    save_every: int
-    sequence_length: int
-    lr: float | None
-    bits: int | None
-    seed: int
-
-
-class Trainer(Protocol):
-    """An engine, as the recipe sees it. Every rank calls every method."""
-
-    model: torch.nn.Module
-    optimizer: torch.optim.Optimizer
-    device: torch.device
-    micro_batch_size: int
-    accumulation_steps: int
-    fixed_settings: dict[str, Any]  # which a resumed run must keep
-
-    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
-        """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n."""
-
-    def save(self, folder: Path) -> None: ...
-
-    def load(self, folder: Path) -> None: ...
-
-
-class _Engine(NamedTuple):
-    name: str
-    start_ranks: Callable[[bool], None]
-    trainer: Callable[[torch.nn.Module], Trainer]
+_ADAPTER = "adapter"
 
 
 def run(options: Options) -> None:
     if options.resume and options.output is None:
         raise ConfigError("--resume needs the --output folder of the run")
-    engine = _pytorch(options.config, options) if options.config else _deepspeed(options)
+    engine = engines.choose(options)
     documents = (
         data.read_documents(options.data, options.field)
         if options.data
@@ -86,55 +42,26 @@ def run(options: Options) -> None:
         ranks.require_shared(folder.path)
     torch.manual_seed(options.seed)
     length = options.sequence_length
-    model = (
-        models.pretrained(options.model, length) if options.model else models.small_llama(length)
-    )
+    base = frozen.Base(engine) if engine.lora else None
+    if base:
+        model = base.with_adapters(options.model, length)
+    elif options.model:
+        model = models.pretrained(options.model, length)
+    else:
+        model = models.small_llama(length)
     corpus = data.Corpus(model.tokenize(documents), length, options.seed)
-    shapes = {name: list(param.shape) for name, param in model.module.named_parameters()}
+    named = model.module.named_parameters()
+    shapes = {name: list(param.shape) for name, param in named if param.requires_grad or not base}
     parameters = sum(map(math.prod, shapes.values()))
     _say(
-        f"Training {options.model or 'a small Llama'} ({parameters:,} parameters) on "
+        f"Training {'adapters for ' if base else ''}{options.model or 'a small Llama'} "
+        f"({parameters:,} parameters) on "
         f"{options.data or 'the Python language reference'}, with {dist.get_world_size()} rank(s)"
     )
     trainer = engine.trainer(model.module)
-    identity = checkpoints.Identity(engine.name, shapes, _fixed_settings(options, trainer, corpus))
-    Run(options, trainer, corpus, folder, identity).train()
-
-
-# An engine is imported only once it is chosen.
-
-
-def _pytorch(path: Path, options: Options) -> _Engine:
-    from dsquant.fsdp import settings, trainer
-
-    config = settings.read_config(path, options.lr, options.bits)
-    return _Engine(
-        "PyTorch",
-        lambda share_gpu: trainer.start_ranks(config, share_gpu),
-        lambda model: trainer.FSDPTrainer(model, models.blocks(model), config),
-    )
-
-
-def _deepspeed(options: Options) -> _Engine:
-    from dsquant.deepspeed import trainer
-
-    path = options.deepspeed_config
-    config = trainer.read_config(path) if path else _default_config(options)
-    config = trainer.override(config, options.lr, options.bits)
-    return _Engine(
-        "DeepSpeed", trainer.start_ranks, lambda model: trainer.DeepSpeedTrainer(model, config)
-    )
-
-
-def _default_config(options: Options) -> dict[str, Any]:
-    lr = _FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR
-    return {
-        "train_micro_batch_size_per_gpu": 8,
-        "gradient_clipping": 1.0,
-        "optimizer": {"type": "DSQuantAdamW", "params": {"lr": lr}},
-        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 10}},
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7},
-    }
+    settings = _fixed_settings(options, trainer, corpus) | (base.fixed_settings() if base else {})
+    identity = checkpoints.Identity(engine.name, shapes, settings)
+    Run(options, trainer, corpus, folder, identity, model.module if base else None).train()
 
 
 def _batch_size(trainer: Trainer) -> int:
@@ -168,10 +95,12 @@ class Run:
         corpus: data.Corpus,
         folder: RunFolder,
         identity: checkpoints.Identity,
+        adapted: torch.nn.Module | None,
     ) -> None:
+        """`adapted` is peft's model, under LoRA."""
         self.options, self.trainer, self.corpus, self.folder = options, trainer, corpus, folder
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.batch_size, self.identity = _batch_size(trainer), identity
+        self.batch_size, self.identity, self.adapted = _batch_size(trainer), identity, adapted
 
     def train(self) -> None:
         options = self.options
@@ -198,9 +127,19 @@ class Run:
                 record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
                 self.folder.log({**record, "seconds": round(seconds[-1], 4)})
             if step % options.save_every == 0 or step == options.steps:
-                checkpoints.save(self.folder, step, self.identity, self.trainer.save)
+                checkpoints.save(self.folder, step, self.identity, self._save)
+        if self.adapted is not None:
+            ranks.on_first_rank(lambda: self.folder.copy_from_newest(_ADAPTER))
         timed = seconds[1:] or seconds  # the first step compiles
         self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
+
+    def _save(self, folder: Path) -> None:
+        self.trainer.save(folder)
+        if self.adapted is not None:
+            weights = self.trainer.trainable_weights()
+            ranks.on_first_rank(
+                lambda: lora.save_adapters(self.adapted, weights, folder / _ADAPTER)
+            )
 
     def _step(self, step: int) -> float:
         trainer, size, losses = self.trainer, self.trainer.micro_batch_size, []
@@ -267,3 +206,5 @@ class Run:
             f"Memory saved     {format_bytes(float32 - state)} of fp32's {format_bytes(float32)}\n"
             f"Output           {self.folder.path}"
         )
+        if self.adapted is not None:
+            _say(f"Adapters         {self.folder.path / _ADAPTER}")

@@ -1,5 +1,7 @@
 """Running the commands as a user does."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -32,18 +34,47 @@ def deepspeed_launch(*arguments):
     return run(BIN / "deepspeed", *ranks, "launch", *arguments)
 
 
+def configs(suffix="", lora=False, nvme=False):
+    """The training configs of one kind. Between them, the tests ask for every kind."""
+    found = sorted((ROOT / "configs").glob(f"*{suffix or '.*'}"))
+    return [path for path in found if ("lora" in path.name, "nvme" in path.name) == (lora, nvme)]
+
+
 def train_in_rank(*arguments):
-    """`dsquant train` inside a rank of a RankPool. Gives the error's text, or None."""
+    return command_in_rank("train", *arguments)
+
+
+def command_in_rank(*arguments):
+    """`dsquant` inside a rank of a RankPool. Gives the error's text, or None."""
     import deepspeed
 
     from dsquant import DSQuantError, cli
 
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    parsed = cli.parse(["train", *map(str, arguments)])
+    parsed = cli.parse(list(map(str, arguments)))
     try:
         parsed.run(parsed)
     except DSQuantError as error:
         return str(error)
+
+
+def error_of(ranks, *arguments):
+    first, second = ranks(2).run(train_in_rank, *arguments)
+    assert first == second
+    return first
+
+
+def edited(engine, folder, old, new):
+    flag, path = engine
+    assert old in path.read_text()
+    (folder / path.name).write_text(path.read_text().replace(old, new))
+    return flag, folder / path.name
+
+
+def printed_in_rank(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        error = command_in_rank(*arguments)
+    return error or output.getvalue()
 
 
 def metrics(folder):

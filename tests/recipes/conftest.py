@@ -1,8 +1,18 @@
+import shutil
+
 import pytest
 import tokenizers
 import transformers
 
 from dsquant.recipes.data import python_documentation
+from tests.hf.support import tiny
+from tests.ranks import pools
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """One pool for all these modules: a new one must import the engines and transformers."""
+    yield from pools()
 
 
 @pytest.fixture(scope="session")
@@ -25,4 +35,21 @@ def model_folder(tmp_path_factory):
     ).save_pretrained(folder)
     config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=64, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def base_folder(tmp_path_factory, model_folder):
+    """With grouped attention and a tied head, as small pretrained models have."""
+    folder = shutil.copytree(model_folder, tmp_path_factory.mktemp("base"), dirs_exist_ok=True)
+    tiny("tied", vocab_size=300, attention_dropout=0.1).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wide_model_folder(tmp_path_factory, model_folder):
+    """Its packed MLP is large enough for ZeRO-3 to swap, and its text depends on every weight."""
+    folder = shutil.copytree(model_folder, tmp_path_factory.mktemp("wide"), dirs_exist_ok=True)
+    model = tiny("llama", vocab_size=300, intermediate_size=2**14 + 64, eos_token_id=None)
+    model.bfloat16().save_pretrained(folder)
     return folder

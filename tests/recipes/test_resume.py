@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from dsquant.fsdp.settings import read_config
-from tests.recipes.commands import losses, run, summary, train_in_rank
+from tests.recipes.commands import configs, edited, error_of, losses, run, summary, train_in_rank
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -18,20 +18,7 @@ FSDP2 = ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml")
 ZERO2 = ("--deepspeed_config", ROOT / "configs/zero2_adamw8bit.json")
 
 
-def error_of(ranks, *arguments):
-    first, second = ranks(2).run(train_in_rank, *arguments)
-    assert first == second
-    return first
-
-
-def edited(engine, folder, old, new):
-    flag, path = engine
-    assert old in path.read_text()
-    (folder / path.name).write_text(path.read_text().replace(old, new))
-    return flag, folder / path.name
-
-
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("config", configs(".yaml"), ids=lambda p: p.stem)
 def test_every_config_trains_and_resumes_exactly(ranks, tmp_path, short, model_folder, config):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     common = ("--config", config, "--model", model_folder, *short, "--steps", 5, "--save-every", 3)

@@ -6,7 +6,15 @@ import zipfile
 import pytest
 
 from dsquant.recipes.data import python_documentation
-from tests.recipes.commands import deepspeed_launch, losses, metrics, run, summary, train_in_rank
+from tests.recipes.commands import (
+    configs,
+    deepspeed_launch,
+    losses,
+    metrics,
+    run,
+    summary,
+    train_in_rank,
+)
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -24,7 +32,7 @@ def test_deepspeed_launch_learns_on_two_ranks_through_the_compiled_kernel(tmp_pa
     assert output.count("backend: cpu") == 1
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.json")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("config", configs(".json"), ids=lambda p: p.stem)
 def test_every_config_trains(ranks, tmp_path, short, config):
     arguments = ("--deepspeed_config", config, "--steps", 3, "--output", tmp_path, *short)
     assert ranks(2).run(train_in_rank, *arguments) == [None, None]

@@ -1,0 +1,97 @@
+"""LoRA adapters, through peft."""
+
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+import safetensors
+import torch
+
+from dsquant import config
+from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class LoraSettings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
+    rank: config.Steps = 16
+    alpha: Annotated[config.Real, pydantic.Field(gt=0)] = 32
+    dropout: config.Beta = 0.0
+    targets: Annotated[list[str], pydantic.Field(min_length=1)] | None = None  # all but the head
+
+
+def read_settings(values: Any, where: str) -> LoraSettings:
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{where} should be an object of settings, not {values!r}")
+    for key in values:
+        if key not in LoraSettings.model_fields:
+            raise config.unknown_name("key", key, LoraSettings.model_fields, where)
+    _peft()
+    return config.parse(LoraSettings, values, where)
+
+
+def add_adapters(model: Any, settings: LoraSettings) -> torch.nn.Module:
+    """Freeze the model, and give it adapters that start as no change."""
+    peft, names = _peft(), [f".{name}" for name, _ in model.named_modules()]
+    for target in settings.targets or ():  # peft is content if any one of them matches
+        if not any(name.endswith(f".{target}") for name in names):
+            ends = {name.rpartition(".")[2] for name in names}
+            raise config.unknown_name("layer", target, ends, "lora.targets")
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        target_modules=settings.targets or "all-linear",
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft sets for each layer
+        try:
+            adapted: torch.nn.Module = peft.get_peft_model(model, lora)
+        except ValueError as error:
+            raise ConfigError(f"lora: {error}") from error
+    return adapted
+
+
+def save_adapters(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+    """`weights` are the model's trainable parameters, whole."""
+    try:
+        model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"cannot write {folder}: {error}") from error
+    shutil.copymode(*(folder / name for name in ADAPTER_FILES))  # or only its owner could read
+
+
+def require_adapters(folder: Path) -> None:
+    """Without these files peft would ask the hub, or unpickle adapter_model.bin."""
+    for name in ADAPTER_FILES:
+        if not (folder / name).is_file():
+            raise CheckpointError(f"{folder / name} is missing")
+
+
+def load_adapters(model: Any, folder: Path) -> torch.nn.Module:
+    """peft only warns of an adapter that the files lack, and passes over one too many."""
+    require_adapters(folder)
+    peft = _peft()
+    try:
+        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
+        result = adapted.load_adapter(str(folder), adapted.active_adapter, torch_device="cpu")
+    except (ValueError, TypeError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"cannot load the adapters in {folder}: {error}") from error
+    if odd := [*result.missing_keys, *result.unexpected_keys]:
+        raise CheckpointError(f"the adapters in {folder} are of another model: see {odd[0]}")
+    frozen: torch.nn.Module = adapted.requires_grad_(False).eval()
+    return frozen
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise UnsupportedError("LoRA needs peft: pip install 'dsquant[lora]'") from error
+    return peft

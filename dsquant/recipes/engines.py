@@ -1,0 +1,116 @@
+"""The engine that the command line chooses. Each is imported only once it is chosen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from dsquant.errors import ConfigError
+from dsquant.hf import lora, models
+from dsquant.hf.loading import Place
+from dsquant.weights.settings import WeightSettings
+
+_FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line; see `dsquant train --help`."""
+
+    deepspeed_config: Path | None
+    config: Path | None
+    model: str | None
+    data: Path | None
+    field: str
+    steps: int
+    output: Path | None
+    resume: bool
+    save_every: int
+    sequence_length: int
+    lr: float | None
+    bits: int | None
+    seed: int
+
+
+class Trainer(Protocol):
+    """An engine, as the recipe sees it. Every rank calls every method."""
+
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    device: torch.device
+    micro_batch_size: int
+    accumulation_steps: int
+    fixed_settings: dict[str, Any]  # which a resumed run must keep
+
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
+        """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n."""
+
+    def trainable_weights(self) -> dict[str, torch.Tensor]:
+        """Whole copies on the CPU, under their names in the model that the trainer was given."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+class Engine(NamedTuple):
+    name: str
+    start_ranks: Callable[[bool], None]
+    trainer: Callable[[torch.nn.Module], Trainer]
+    lora: lora.LoraSettings | None
+    weights: WeightSettings | None
+    # Under LoRA, once the ranks run: the frozen model's dtype, and where its parameters go.
+    destination: Callable[[], tuple[torch.dtype, Place | None]]
+
+
+def choose(options: Options) -> Engine:
+    engine = _pytorch(options.config, options) if options.config else _deepspeed(options)
+    if engine.weights and not engine.lora:
+        raise ConfigError(
+            f"{options.config or options.deepspeed_config}: quantized weights are frozen, so "
+            'there would be nothing to train. Add a "lora" block.'
+        )
+    return engine
+
+
+def _pytorch(path: Path, options: Options) -> Engine:
+    from dsquant.fsdp import settings, trainer
+
+    config = settings.read_config(path, options.lr, options.bits)
+    return Engine(
+        "PyTorch",
+        lambda share_gpu: trainer.start_ranks(config, share_gpu),
+        lambda model: trainer.FSDPTrainer(model, models.blocks(model), config),
+        None if config.lora is None else lora.read_settings(config.lora, f"{path}: lora"),
+        config.weights,
+        lambda: (trainer.DTYPES[config.precision] or torch.float32, None),
+    )
+
+
+def _deepspeed(options: Options) -> Engine:
+    from dsquant.deepspeed import block, trainer
+
+    path = options.deepspeed_config
+    config = trainer.read_config(path) if path else _default_config(options)
+    config = trainer.override(config, options.lr, options.bits)
+    return Engine(
+        "DeepSpeed",
+        trainer.start_ranks,
+        lambda model: trainer.DeepSpeedTrainer(model, config),
+        lora.read_settings(config["lora"], f"{path}: lora") if "lora" in config else None,
+        block.read_weights(config),
+        lambda: trainer.destination(config),
+    )
+
+
+def _default_config(options: Options) -> dict[str, Any]:
+    lr = _FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR
+    return {
+        "train_micro_batch_size_per_gpu": 8,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "DSQuantAdamW", "params": {"lr": lr}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 10}},
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7},
+    }
