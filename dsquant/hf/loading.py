@@ -266,14 +266,14 @@ class _Loading:
         return cast
 
     def _set(self, names: list[str], tensor: torch.Tensor) -> None:
-        old = self._tensor(names[0])
+        old, owners = self._tensor(names[0]), [skeleton.owner(self.model, name) for name in names]
         if isinstance(tensor, QuantizedWeight):
-            tensor = replace_weight(self.model, old, tensor)
+            tensor = replace_weight(self.model, old, tensor, {id(old): owners})
         else:
             if isinstance(old, nn.Parameter):
                 tensor = nn.Parameter(tensor, old.requires_grad)
-            for name in names:
-                setattr(*skeleton.owner(self.model, name), tensor)
+            for module, attribute in owners:
+                setattr(module, attribute, tensor)
         tensor._is_hf_initialized = True  # type: ignore[attr-defined]
 
     def release(self) -> None:
