@@ -1,7 +1,7 @@
 """`load_model`: a transformers model, read and quantized one tensor at a time."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,11 +93,8 @@ def load_model(
 
 
 def _listed(patterns: Patterns) -> Patterns:
-    return (
-        list(patterns)
-        if isinstance(patterns, Iterable) and not isinstance(patterns, str)
-        else patterns
-    )
+    """An iterator would be spent before calibration's second reading."""
+    return list(patterns) if isinstance(patterns, Iterator) else patterns
 
 
 @dataclass(frozen=True)
@@ -108,6 +105,10 @@ class _Request:
     exclude: Patterns
     options: dict[str, Any]
 
+    @property
+    def _has_settings(self) -> bool:
+        return bool(self.options) or (self.group_size, self.include, self.exclude) != (None,) * 3
+
     def resolved(self, files: Files, config: Any, chooses_ranges: bool) -> "_Request":
         """With "auto" replaced."""
         if method := getattr(config, "quantization_config", None):
@@ -115,8 +116,7 @@ class _Request:
                 f"{files.folder} was quantized by {method.get('quant_method', 'another library')}. "
                 "Load the unquantized model instead."
             )
-        plain = replace(self, format=None) == _Request(None, None, None, None, {})
-        plain = plain and not chooses_ranges
+        plain = not (self._has_settings or chooses_ranges)
         if self.format is None and not plain:
             raise ConfigError("format=None quantizes nothing, so it takes no settings for that")
         if self.format != "auto":
@@ -127,13 +127,12 @@ class _Request:
         return replace(self, format=next((Packing.from_dict(p).format for p in saved), "int4"))
 
     def beside_fp_quant(self) -> "_Request":
-        nothing = _Request(None, None, None, None, {})
-        if self.format not in ("auto", None) or replace(self, format=None) != nothing:
+        if self.format not in ("auto", None) or self._has_settings:
             raise ConfigError(
                 "FP-Quant's quantization_config says how to quantize, so leave out format, "
                 "group_size, include, exclude and the format's options"
             )
-        return nothing
+        return replace(self, format=None)
 
     def require_same(self, name: str, saved: Packing) -> None:
         """A weight that is packed already is never quantized a second time."""

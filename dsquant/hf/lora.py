@@ -79,7 +79,11 @@ def load_adapters(model: Any, folder: Path) -> torch.nn.Module:
     require_adapters(folder)
     peft = _peft()
     try:
-        adapted = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
+        settings = peft.PeftConfig.from_pretrained(str(folder))
+        # Other kinds load further files, and megatron_config imports a module that it names.
+        if type(settings) is not peft.LoraConfig or settings.megatron_config:
+            raise ValueError("they are not plain LoRA")
+        adapted = peft.get_peft_model(model, settings)
         result = adapted.load_adapter(str(folder), adapted.active_adapter, torch_device="cpu")
     except (ValueError, TypeError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"cannot load the adapters in {folder}: {error}") from error

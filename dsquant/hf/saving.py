@@ -68,7 +68,8 @@ def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
                 f"{name} is sharded or offloaded, and save_model needs the whole model. Save it "
                 "before an engine takes it, or use the engine's checkpoint."
             )
-    state, tensors, packed = model.state_dict(keep_vars=True), {}, {}
+    tensors: Tensors = {}
+    state, packed = model.state_dict(keep_vars=True), {}
     for name, *_ in skeleton.slots(model):
         tensor = state[name]
         if layout := layout_of(tensor):
@@ -119,7 +120,7 @@ def _require_replaceable(index: Path, config: str) -> None:
 
 
 def _write(index: Path, tensors: Tensors, packed: dict[str, Any], texts: dict[str, str]) -> None:
-    folder, homes, crc32 = index.parent, {}, {}
+    folder, homes, crc32 = index.parent, dict[str, str](), dict[str, int]()
     old = {file: match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))}
     save = 1 + max((int(match[1]) for match in old.values()), default=0)
     with contextlib.ExitStack() as undo:

@@ -126,7 +126,10 @@ def test_wrong_input_ends_a_command_with_one_line(command, tmp_path, model_folde
     quantize = ("quantize", "--model", model_folder, "--output")
     generate = ("generate", "--model", model_folder, "--max-new-tokens", 2, "--prompt")
     zero3 = ROOT / "configs/generate/zero3_int4.json"
-    new = tmp_path / "new"
+    new, foreign = tmp_path / "new", shutil.copytree(adapter, tmp_path / "foreign")
+    (foreign / "adapter_config.json").write_text(
+        '{"peft_type": "LORA", "megatron_config": {"a": 1}}'
+    )
     for arguments, message in {
         (*quantize, model_folder): "holds a model already",
         (*quantize, tmp_path / "file/new"): "cannot write",
@@ -141,6 +144,7 @@ def test_wrong_input_ends_a_command_with_one_line(command, tmp_path, model_folde
         (*generate, "word " * 20): "exceed the 16",
         (*generate, "a", "--adapter", tmp_path): "adapter_config.json is missing",
         (*generate, "a", "--adapter", adapter): "cannot load the adapters",
+        (*generate, "a", "--adapter", foreign): "not plain LoRA",
         (*generate, "a", "--deepspeed_config", zero3, "--format", "int8"): "gives the format",
     }.items():
         assert re.match(f"dsquant: error: .*{message}", command(*arguments)), arguments
