@@ -36,9 +36,9 @@ def build(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:
     make = getattr(model_class, "from_config", None)
     if make is None and not hasattr(model_class, "_from_config"):
         raise ConfigError(f"model_class={model_class!r}: should be a class of transformers")
-    hook = nn.modules.module.register_module_parameter_registration_hook(_without_memory)
+    register: Any = nn.modules.module.register_module_parameter_registration_hook
     # set_zero3_state keeps a Trainer's DeepSpeed config from partitioning what is not there yet.
-    with hook, set_zero3_state():
+    with register(_without_memory), set_zero3_state():
         try:
             if make:
                 model = make(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
