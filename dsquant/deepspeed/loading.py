@@ -1,5 +1,6 @@
 """Loading a model straight into ZeRO-3's partitions, and an engine that only runs it."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,14 @@ import deepspeed
 import torch
 from torch import nn
 
-from dsquant.deepspeed import block
+from dsquant.deepspeed import block, internals
 from dsquant.deepspeed.internals import partitions
 from dsquant.errors import ConfigError
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.carrier import layout_of, to_carrier
 from dsquant.weights.layers import replace_weight
 
+_LAUNCHED = {"RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}
 _FOR_TRAINING = (
     "optimizer",
     "scheduler",
@@ -34,7 +36,7 @@ class Partitioner:
         config = _for_inference(config)
         if config.get("zero_optimization", {}).get("stage") != 3:
             raise ConfigError("only zero_optimization.stage 3 partitions a model's weights")
-        deepspeed.init_distributed(verbose=False)
+        _join_ranks()
         self._init = deepspeed.zero.Init(config_dict_or_path=config)
         self.dtype: torch.dtype = self._init.dtype
 
@@ -51,9 +53,21 @@ class Partitioner:
 
 def inference_engine(model: nn.Module, config: Mapping[str, Any]) -> Any:
     """An engine without an optimizer, in eval mode. Generate with its `.module`."""
+    _join_ranks()
     engine, *_ = deepspeed.initialize(model=model, config=_for_inference(config))
     engine.eval()
     return engine
+
+
+def _join_ranks() -> None:
+    """Without a launcher this process is the only rank, where DeepSpeed would look for MPI."""
+    if not torch.distributed.is_initialized() and not _LAUNCHED & os.environ.keys():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        internals.skip_shared_memory_op()
+        backend = deepspeed.get_accelerator().communication_backend_name()
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    deepspeed.init_distributed(verbose=False)
 
 
 def _for_inference(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -166,6 +166,18 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         self.inflight_swap_in_buffers: list[torch.Tensor] = []
         self.inflight_numel = self.pending_reads = 0
 
+    def swap_out_and_release(self, params: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        try:
+            super().swap_out_and_release(params, *args, **kwargs)
+        except SwapError:
+            self.remove_partition_and_release_buffers(params)
+            self.swap_out_params: list[Any] = []
+            self.pending_writes = 0
+            for param in params:  # half new and half old, it would pass for whole
+                with contextlib.suppress(OSError):
+                    Path(self.get_path(param)).unlink()
+            raise
+
     def remove_partition_and_release_buffers(self, params: Sequence[Any]) -> None:
         for param in params:
             if param.ds_status == partition_parameters.ZeroParamStatus.INFLIGHT:
