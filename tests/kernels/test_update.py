@@ -85,6 +85,23 @@ def test_backends_agree_with_the_reference(device, cls, bits, dtype, master_bits
             assert (~close).sum() <= 0.01 * close.numel()
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("odd", [0.0, 1e-25, 1e-17, 1.8e19, 2e19, -torch.inf, -torch.nan])
+def test_one_odd_gradient_among_ordinary_ones_is_noticed(bits, odd):
+    """The CPU kernel first tries each block without the instructions for odd values."""
+    runs = []
+    for name in ("", "reference"):
+        (param,) = parameters((20, 264))
+        optimizer = dsquant.AdamW([param], betas=(0.9, 0), bits=bits)
+        with backend(name):
+            train(optimizer, range(1))
+            param.grad[::3, 7] = odd
+            optimizer.step()
+            train(optimizer, range(1))
+        runs.append(snapshot(optimizer))
+    assert_identical(*runs)
+
+
 @pytest.mark.parametrize(("bits", "bad"), [(8, torch.nan), (4, 2e19), (32, torch.inf)])
 def test_a_bad_gradient_shows_in_its_weight_and_spares_its_neighbours(device, bits, bad):
     runs = []

@@ -19,14 +19,22 @@ struct Grid {
     return at.row * ((cols * Codec::kBits + 7) / 8) + at.col * Codec::kBits / 8;
   }
 
+  INLINE Block block_from(int64_t index, int64_t row, int64_t col) const {
+    return {index, row, col, row * cols + col, int(lesser<int64_t>(block, cols - col))};
+  }
+
+  INLINE Block block_at(int64_t index) const {
+    return block_from(index, index / blocks_per_row(), index % blocks_per_row() * block);
+  }
+
+  INLINE Block block_after(const Block& at) const {
+    const bool wraps = at.col + block >= cols;
+    return block_from(at.index + 1, at.row + wraps, wraps ? 0 : at.col + block);
+  }
+
   template <class Visit>
   INLINE void for_blocks(int64_t first, int64_t last, Visit visit) const {
-    int64_t row = first / blocks_per_row(), col = first % blocks_per_row() * block;
-    for (int64_t index = first; index < last; ++index) {
-      visit(Block{index, row, col, row * cols + col, int(lesser<int64_t>(block, cols - col))});
-      col += block;
-      if (col >= cols) col = 0, ++row;
-    }
+    for (Block at = block_at(first); at.index < last; at = block_after(at)) visit(at);
   }
 };
 

@@ -14,8 +14,10 @@ extern "C" void quantize(const float* all_values, uint8_t* codes, float* scales,
       const auto read = [&](int i) { return load<Floats>(values + i) + 0.0f; };
 
       Codec codec;
-      for (int i = 0; i < at.count; i += kLanes) codec.observe(read(i));
-      codec.write_scales(scales + at.index * Codec::kScales, to_float(kInfinity));
+      Codec::Range<true> range;
+      for (int i = 0; i < at.count; i += kLanes) range.observe(read(i));
+      range.reduce();
+      codec.write_scales(range, scales + at.index * Codec::kScales, to_float(kInfinity));
       for (int i = 0; i < at.count; i += kRun) {
         Ints run[kPack];
         for (int v = 0; v < kPack; ++v)

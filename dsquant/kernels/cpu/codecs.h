@@ -1,6 +1,7 @@
 // One block of one moment, to and from float32. kernels/reference/ explains the arithmetic.
 //
-// Decoding: read_scales, then decode. Encoding: observe every value, write_scales, then encode.
+// Decoding: read_scales, then decode. Encoding: let a Range observe every value, write_scales, then
+// encode. A range that is not `Careful` saves instructions, and is valid only if `is_ordinary`.
 #pragma once
 #include "simd.h"
 
@@ -8,26 +9,29 @@ constexpr uint32_t kNearest = 1u << 31;
 
 struct Plain {
   static constexpr int kBits = 32, kScales = 0;
-  static constexpr bool kHasSlack = false;
   INLINE void read_scales(const float*) {}
   INLINE Floats decode(const uint8_t* codes, int i) const { return load<Floats>(codes + 4 * i); }
-  INLINE void observe(Floats) {}
-  INLINE void write_scales(float*, float) {}
+  template <bool Careful>
+  struct Range {
+    INLINE void observe(Floats) {}
+    INLINE void reduce() {}
+    INLINE bool is_ordinary() const { return true; }
+  };
+  template <bool Careful>
+  INLINE void write_scales(const Range<Careful>&, float*, float) {}
   INLINE Ints encode(Floats values, const Floats&, Words) const { return to_bits(values); }
-  static INLINE void write_run(uint8_t* codes, int i, const Ints (&run)[kPack]) {
-    std::memcpy(codes + 4 * i, run, sizeof run);
+  static INLINE void write_run(uint8_t* codes, int i, const Ints* run) {
+    std::memcpy(codes + 4 * i, run, kPack * sizeof *run);
   }
 };
 
 template <int Bits, int MantissaBits>
 struct Signed {
   static constexpr int kBits = Bits, kScales = 1, kDropped = 23 - MantissaBits;
-  static constexpr bool kHasSlack = true;
   static constexpr int32_t kTop = kOne + (((1 << (Bits - 1)) - 1) << kDropped);
   static constexpr auto write_run = store_codes<Bits, true>;
 
   float scale, inverse, scaled_slack;
-  Ints largest = {};
 
   INLINE void read_scales(const float* scales) { scale = scales[0]; }
 
@@ -37,10 +41,18 @@ struct Signed {
     return to_float(to_bits(level * scale) | (codes & ~kMagnitude));
   }
 
-  INLINE void observe(Floats values) { largest = greater(largest, magnitude_bits(values)); }
+  template <bool Careful>
+  struct Range {
+    Ints largest = all_lanes(0);
+    float most;
+    INLINE void observe(Floats values) { largest = greater(largest, magnitude_bits(values)); }
+    INLINE void reduce() { most = to_float(largest_lane((Words)largest)); }
+    INLINE bool is_ordinary() const { return true; }
+  };
 
-  INLINE void write_scales(float* scales, float slack) {
-    const float most = to_float(largest_lane((Words)largest));
+  template <bool Careful>
+  INLINE void write_scales(const Range<Careful>& range, float* scales, float slack) {
+    const float most = range.most;
     const bool alive = most >= kSmallestSignedScale;
     scales[0] = scale = alive ? most / (to_float(kTop) - 1.0f) : 0.0f;
     inverse = alive ? (1.0f + 0x1p-21f) / scale : 0.0f;
@@ -60,13 +72,10 @@ struct Signed {
 template <int Bits, int Octaves>
 struct Unsigned {
   static constexpr int kBits = Bits, kScales = 2;
-  static constexpr bool kHasSlack = false;
   static constexpr auto write_run = store_codes<Bits, false>;
 
   int32_t low, high, step;
   float inverse;
-  Words largest = {};
-  Words largest_negated = {};  // finds the smallest value that is not zero
 
   INLINE void read_scales(const float* scales) {
     low = to_bits(scales[0]), high = to_bits(scales[1]);
@@ -79,18 +88,30 @@ struct Unsigned {
   }
 
   // Takes no negative zero: a rule yields none, and quantize removes them.
-  INLINE void observe(Floats values) {
-    largest = greater(largest, (Words)values);
-    largest_negated = greater(largest_negated, -(Words)values);
-  }
+  template <bool Careful>
+  struct Range {
+    Words largest = (Words)all_lanes(0), smallest = ~largest;
+    uint32_t most, least;  // with care, the least that is not zero
 
-  INLINE void write_scales(float* scales, float) {
-    const int32_t most = largest_lane(largest), least = -largest_lane(largest_negated);
+    INLINE void observe(Floats values) {
+      largest = greater(largest, (Words)values);
+      smallest = lesser(smallest, (Words)values - Careful);
+    }
+    INLINE void reduce() {
+      most = largest_lane(largest), least = ~largest_lane(~smallest) + Careful;
+    }
+    INLINE bool is_ordinary() const {
+      return least >= uint32_t(to_bits(kSmallestUnsigned)) && most < uint32_t(kInfinity);
+    }
+  };
+
+  template <bool Careful>
+  INLINE void write_scales(const Range<Careful>& range, float* scales, float) {
+    const int32_t most = range.most, least = range.least;
     const int32_t floor = most ? to_bits(kSmallestUnsigned) : 0, top = greater(most, floor);
-    const float range[] = {to_float(greater(least, greater(top - (Octaves << 23), floor))),
-                           to_float(top)};
-    std::memcpy(scales, range, sizeof range);
-    read_scales(range);
+    scales[0] = to_float(greater(least, greater(top - (Octaves << 23), floor)));
+    scales[1] = to_float(top);
+    read_scales(scales);
     inverse = (1.0f - 0x1p-22f) / float(step);
   }
 
@@ -104,3 +125,16 @@ struct Unsigned {
     return times_sign(index + 1 - minus_up, to_bits(values));
   }
 };
+
+// The first `count` elements of a run, which are whole vectors.
+template <class Codec>
+INLINE void write_part_of_run(uint8_t* codes, int i, const Ints* vectors, int count) {
+  constexpr int kBytes = kLanes * Codec::kBits / 8;
+  Ints run[kPack];
+  uint8_t packed[kPack * kBytes];
+  for (int v = 0; v < kPack; ++v) run[v] = vectors[v * kLanes < count ? v : 0];
+  Codec::write_run(packed, 0, run);
+  for (int v = 0; v < kPack - 1; ++v)
+    if (v * kLanes < count)
+      std::memcpy(codes + (i / kLanes + v) * kBytes, packed + v * kBytes, kBytes);
+}

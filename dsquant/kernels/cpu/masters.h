@@ -29,21 +29,26 @@ struct Master {
     }
   }
 
-  static INLINE void write(Stored* weights, uint8_t* corrections, int i, Floats values, Words random) {
+  static INLINE void write(Stored* weights, uint8_t* corrections, int i, Floats values,
+                           Words random) {
     if constexpr (MasterBits == 16) {
       Float::write(weights + i, values, random);
     } else {
       Ints wide = lesser(magnitude_bits(values), all_lanes(kNan));
       if constexpr (kIsHalf) {
-        const Ints normal = lesser(greater(wide - kRebias, Ints{}), all_lanes(kHalfInfinity >> 3)) << 3;
+        const Ints normal = lesser(greater(wide - kRebias, Ints{}), all_lanes(kHalfInfinity >> 3))
+                            << 3;
         const Floats small = to_float(lesser(wide, all_lanes(float16::kFirstNormal)));
         const Ints subnormal = __builtin_convertvector(small * 0x1p40f, Ints);
         wide = (normal < kFirstNormal ? subnormal : normal) | ((wide > kInfinity) & 0x0200 << 16);
       }
       if constexpr (MasterBits == 24) wide += (Ints)(random >> 24);
-      store_halves(weights + i, (Ints)((Words)((wide + 0x8000) | (to_bits(values) & ~kMagnitude)) >> 16));
-      if constexpr (MasterBits == 24) store_low_bytes(corrections + i, wide >> 8);
-      else store_halves(reinterpret_cast<uint16_t*>(corrections) + i, wide & 0xFFFF);
+      store_halves(weights + i,
+                   (Ints)((Words)((wide + 0x8000) | (to_bits(values) & ~kMagnitude)) >> 16));
+      if constexpr (MasterBits == 24)
+        store_low_bytes(corrections + i, wide >> 8);
+      else
+        store_halves(reinterpret_cast<uint16_t*>(corrections) + i, wide & 0xFFFF);
     }
   }
 };

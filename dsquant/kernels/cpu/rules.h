@@ -1,44 +1,81 @@
-// The update rules, a vector of elements at a time. They mirror kernels/reference/.
+// The update rules, a vector of elements at a time. They mirror kernels/reference/rules.py.
+//
+// `advance` updates the moments, and `apply` the weight. They run in different loops, cut after the
+// square root, so that neither's chain of dependent instructions outgrows the processor's window.
+// `carry` goes from one to the other, and a NaN there must reach the weight. Without `Careful`,
+// a rule may assume that its unsigned moment comes out finite and above the smallest.
 #pragma once
 #include "simd.h"
 
 struct Elements {
-  Floats weight, grad, moments[3], denominator, yardsticks[3];
+  Floats weight, grad, moments[3], carry, yardsticks[3];
 };
 
-INLINE void adamw(const Scalars& s, Elements& e) {
-  e.moments[0] += (e.grad - e.moments[0]) * s.rate1;
-  const Floats square = e.moments[1] * s.beta2 + e.grad * e.grad * s.rate2;
-  const Ints floor = lesser(magnitude_bits(e.grad), all_lanes(to_bits(kSmallestUnsigned)));
-  e.moments[1] = to_float(greater(to_bits(square), floor));
-  e.denominator = square_root(e.moments[1]) * s.unbias2 + s.eps;
-  e.weight = e.weight * s.decay - e.moments[0] * s.step1 / e.denominator;
-  e.yardsticks[0] = e.denominator;
-}
+INLINE Floats magnitude(Floats values) { return to_float(magnitude_bits(values)); }
 
-INLINE void adam(const Scalars& s, Elements& e) {
-  e.grad += e.weight * s.l2;
-  adamw(s, e);
-}
+struct adamw {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    e.moments[0] += (e.grad - e.moments[0]) * s.rate1;
+    const Floats square = e.moments[1] * s.beta2 + e.grad * e.grad * s.rate2;
+    const Ints floor = lesser(magnitude_bits(e.grad), all_lanes(to_bits(kSmallestUnsigned)));
+    e.moments[1] = Careful ? to_float(greater(to_bits(square), floor)) : square;
+    e.carry = square_root(e.moments[1]);
+  }
 
-INLINE void ademamix(const Scalars& s, Elements& e) {
-  adamw(s, e);
-  e.moments[2] += (e.grad - e.moments[2]) * s.rate3;
-  e.weight -= e.moments[2] * s.step3 / e.denominator;
-  e.yardsticks[2] = e.denominator + to_float(magnitude_bits(e.moments[2])) * s.own_size3;
-}
+  static INLINE void apply(const Scalars& s, Elements& e) {
+    const Floats denominator = e.yardsticks[0] = e.carry * s.unbias2 + s.eps;
+    e.weight = e.weight * s.decay - e.moments[0] * s.step1 / denominator;
+  }
+};
 
-INLINE void lion(const Scalars& s, Elements& e) {
-  const Floats change = e.grad - e.moments[0], blend = e.moments[0] + change * s.rate1;
-  const Ints step = (to_bits(s.step1) | (to_bits(blend) & ~kMagnitude)) & (blend != 0);
-  e.weight = e.weight * s.decay - to_float(step);
-  e.moments[0] += change * s.rate2;
-  e.yardsticks[0] = to_float(magnitude_bits(e.grad)) + to_float(magnitude_bits(e.moments[0]));
-}
+struct adam : adamw {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    e.grad += e.weight * s.l2;
+    adamw::advance<Careful>(s, e);
+  }
+};
 
-INLINE void sgd(const Scalars& s, Elements& e) {
-  e.grad += e.weight * s.l2;
-  e.moments[0] = e.moments[0] * s.momentum + e.grad * s.rate1;
-  e.weight -= e.moments[0] * s.step1 + e.grad * s.grad_step;
-  e.yardsticks[0] = Floats{} + 1.0f;
-}
+struct ademamix {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    adamw::advance<Careful>(s, e);
+    e.moments[2] += (e.grad - e.moments[2]) * s.rate3;
+  }
+
+  static INLINE void apply(const Scalars& s, Elements& e) {
+    adamw::apply(s, e);
+    const Floats denominator = e.yardsticks[0];
+    e.weight -= e.moments[2] * s.step3 / denominator;
+    e.yardsticks[2] = denominator + magnitude(e.moments[2]) * s.own_size3;
+  }
+};
+
+struct lion {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    const Floats change = e.grad - e.moments[0], blend = e.moments[0] + change * s.rate1;
+    e.carry = to_float((to_bits(s.step1) | (to_bits(blend) & ~kMagnitude)) & (blend != 0));
+    e.moments[0] += change * s.rate2;
+  }
+
+  static INLINE void apply(const Scalars& s, Elements& e) {
+    e.weight = e.weight * s.decay - e.carry;
+    e.yardsticks[0] = magnitude(e.grad) + magnitude(e.moments[0]);
+  }
+};
+
+struct sgd {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    e.grad += e.weight * s.l2;
+    e.moments[0] = e.moments[0] * s.momentum + e.grad * s.rate1;
+    e.carry = e.moments[0] * s.step1 + e.grad * s.grad_step;
+  }
+
+  static INLINE void apply(const Scalars&, Elements& e) {
+    e.weight -= e.carry;
+    e.yardsticks[0] = Floats{} + 1.0f;
+  }
+};

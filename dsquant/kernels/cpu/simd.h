@@ -79,14 +79,6 @@ INLINE uint32_t largest_lane(Words words) {
 #endif
 }
 
-INLINE bool maybe_any_lane(Ints mask) {
-#if USE_AVX2
-  return _mm256_movemask_ps((__m256)mask);
-#else
-  return true;  // cheaper than finding out
-#endif
-}
-
 INLINE Floats square_root(Floats values) {
 #if USE_AVX2
   return _mm256_sqrt_ps(values);
@@ -155,7 +147,7 @@ INLINE Ints load_codes(const uint8_t* codes, int i) {
 }
 
 template <int Bits, bool IsSigned>
-INLINE void store_codes(uint8_t* codes, int i, const Ints (&run)[kPack]) {
+INLINE void store_codes(uint8_t* codes, int i, const Ints* run) {
 #if USE_AVX2
   const __m256i first = _mm256_packs_epi32((__m256i)run[0], (__m256i)run[1]);
   const __m256i second = _mm256_packs_epi32((__m256i)run[2], (__m256i)run[3]);

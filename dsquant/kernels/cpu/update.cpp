@@ -1,11 +1,12 @@
 // The fused update of many tensors. The build defines `Weight`, `Grad`, `Codecs`, `kBlock`, `RULE`.
 //
 // A block takes two loops, since its new scales depend on all its new moments. Those wait in the
-// first-level cache, so memory is read and written once.
+// first-level cache, so memory is read and written once. The next block's first loop comes between
+// the two, and hides the divisions that make the scales.
 #include "blocks.h"
 #include "rules.h"
 
-constexpr int kMoments = std::tuple_size_v<Codecs>;
+constexpr int kMoments = std::tuple_size_v<Codecs>, kVectors = kBlock / kLanes;
 
 template <size_t K>
 using CodecOf = std::tuple_element_t<K, Codecs>;
@@ -30,82 +31,145 @@ INLINE Words noise(Words counters, int stream) {
   return (counters ^ (counters >> 15)) * kStreamMultipliers[stream];
 }
 
-// Encoding touches no new memory, so it fetches a later block meanwhile.
-INLINE void prefetch_run(const void* block, int i, int bits) {
-  const uintptr_t start = reinterpret_cast<uintptr_t>(block) + (2 * kBlock + i) * bits / 8;
-  for (int line = 0; line < kRun * bits / 8; line += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(start + line));
+// A block between its two loops. `count` is a whole number of vectors.
+struct Pending {
+  Floats moments[kMoments][kVectors], carries[kVectors];
+  Codecs codecs;
+  Pointers data;
+  int count;
+  uint32_t counter;
+};
+
+INLINE void prefetch(const void* block, int i, int bits) {
+  constexpr size_t kAhead = 1024;  // elements
+  if (bits) __builtin_prefetch(static_cast<const char*>(block) + (kAhead + i) * bits / 8);
 }
 
-// `count` is a whole number of runs.
-template <size_t... K>
-__attribute__((noinline)) static void update_block(const Scalars& scalars, const Pointers& pointers,
-                                                   int count, uint32_t counter,
-                                                   std::index_sequence<K...>) {
-  const Scalars s = scalars;  // copies, which no store can alias
-  const Pointers data = pointers;
-  const Words first_counters = counter + lane_numbers() * kIndexMultiplier;
-  Floats moments[kMoments][kLargestBlock / kLanes], yardsticks[kMoments][kLargestBlock / kLanes];
-  Codecs codecs;
+INLINE Elements read_inputs(const Scalars& s, const Pointers& data, int i) {
+  Elements e = {};
+  e.weight = Weight::read(data.weight, data.correction, i);
+  e.grad = Grad::read(data.grad + i) * s.grad_sign;
+  return e;
+}
 
+// An unsigned moment's range shows afterwards whether any gradient was zero, tiny or not finite. So
+// a block can first be tried without the instructions that handle those.
+template <size_t... K>
+constexpr bool can_try(std::index_sequence<K...>) {
+  return ((CodecOf<K>::kScales == 2) || ...);
+}
+
+// Writes nothing but `block` and the scales, and not the scales if it returns false.
+template <bool Careful, size_t... K>
+INLINE bool advance(const Scalars& s, Pending& block, std::index_sequence<K...>) {
+  const Pointers data = block.data;  // copies, which no store can alias
+  const int count = block.count;
+  Codecs codecs;
+  std::tuple<typename CodecOf<K>::template Range<Careful>...> ranges;
   (std::get<K>(codecs).read_scales(data.moments[K].scales), ...);
-  Words counters = first_counters;
-  for (int i = 0, v = 0; i < count; i += kLanes, ++v, counters += kLanes * kIndexMultiplier) {
-    Elements e{Weight::read(data.weight, data.correction, i), Grad::read(data.grad + i) * s.grad_sign,
-               {std::get<K>(codecs).decode(data.moments[K].codes, i)...}, {}, {}};
-    RULE(s, e);
-    const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
-    if (__builtin_expect(maybe_any_lane(bad), 0)) {
-      e.weight = to_float(to_bits(e.weight) | bad);
+  for (int i = 0, v = 0; i < count; i += kLanes, ++v) {
+    Elements e = read_inputs(s, data, i);
+    ((e.moments[K] = std::get<K>(codecs).decode(data.moments[K].codes, i)), ...);
+    RULE::advance<Careful>(s, e);
+    if constexpr (Careful) {
+      const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
+      e.carry = to_float(to_bits(e.carry) | bad);
       ((e.moments[K] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
     }
-    Weight::write(data.weight, data.correction, i, e.weight, noise(counters, 0));
-    ((moments[K][v] = e.moments[K]), ...);
-    (std::get<K>(codecs).observe(moments[K][v]), ...);
-    ((CodecOf<K>::kHasSlack ? void(yardsticks[K][v] = e.yardsticks[K]) : void()), ...);
+    block.carries[v] = e.carry;
+    ((block.moments[K][v] = e.moments[K]), ...);
+    (std::get<K>(ranges).observe(e.moments[K]), ...);
   }
-
+  (std::get<K>(ranges).reduce(), ...);
+  if (!Careful && !(std::get<K>(ranges).is_ordinary() && ...)) return false;
   const float slacks[] = {s.slack1, s.slack2, s.slack3};
-  (std::get<K>(codecs).write_scales(data.moments[K].scales, slacks[K]), ...);
-  counters = first_counters;
-  for (int i = 0, v = 0; i < count; i += kRun) {
-    prefetch_run(data.weight, i, 8 * sizeof *data.weight);
-    prefetch_run(data.grad, i, 8 * sizeof *data.grad);
-    (prefetch_run(data.moments[K].codes, i, CodecOf<K>::kBits), ...);
-    Ints runs[kMoments][kPack];
-#pragma GCC unroll 4
-    for (int part = 0; part < kPack; ++part, ++v, counters += kLanes * kIndexMultiplier)
-      ((runs[K][part] = std::get<K>(codecs).encode(moments[K][v], yardsticks[K][v],
-                                                   noise(counters, K + 1))),
-       ...);
-    (CodecOf<K>::write_run(data.moments[K].codes, i, runs[K]), ...);
-  }
+  (std::get<K>(block.codecs).write_scales(std::get<K>(ranges), data.moments[K].scales, slacks[K]),
+   ...);
+  return true;
 }
 
 template <size_t... K>
-static void update_blocks(const Scalars& s, const Job& job, uint32_t step_seed, int64_t first,
+INLINE void finish(const Scalars& s, const Pending& block, std::index_sequence<K...>) {
+  const Pointers data = block.data;
+  const Codecs codecs = block.codecs;
+  const int count = block.count;
+  Words counters = block.counter + lane_numbers() * kIndexMultiplier;
+  Ints codes[kMoments][kVectors];
+  int v = 0;
+  for (int i = 0; i < count; i += kLanes, ++v, counters += kLanes * kIndexMultiplier) {
+    prefetch(data.weight, i, 8 * sizeof *data.weight);
+    prefetch(data.grad, i, 8 * sizeof *data.grad);
+    Elements e = read_inputs(s, data, i);
+    e.carry = block.carries[v];
+    ((e.moments[K] = block.moments[K][v]), ...);
+    RULE::apply(s, e);
+    Weight::write(data.weight, data.correction, i, e.weight, noise(counters, 0));
+    ((codes[K][v] =
+          std::get<K>(codecs).encode(e.moments[K], e.yardsticks[K], noise(counters, K + 1))),
+     ...);
+  }
+
+  int i = 0;
+  for (; i + kRun <= count; i += kRun) {
+    prefetch(data.correction, i, Weight::kCorrectionBits);
+    (prefetch(data.moments[K].codes, i, CodecOf<K>::kBits), ...);
+    (CodecOf<K>::write_run(data.moments[K].codes, i, codes[K] + i / kLanes), ...);
+  }
+  if (i < count)
+    (write_part_of_run<CodecOf<K>>(data.moments[K].codes, i, codes[K] + i / kLanes, count - i),
+     ...);
+}
+
+template <size_t... K>
+static void update_blocks(const Scalars& scalars, const Job& job, uint32_t step_seed, int64_t first,
                           int64_t last, std::index_sequence<K...> moments) {
+  const Scalars s = scalars;
   const Grid grid{job.rows, job.cols, kBlock};
   const uint32_t seed = (step_seed ^ uint32_t(job.key)) * kSeedMultiplier;
-  grid.for_blocks(first, last, [&](const Block& at) {
-    const uint32_t index = job.origin + uint32_t(at.row) * uint32_t(job.row_stride) + at.col;
-    const uint32_t counter = seed + index * kIndexMultiplier;
-    const Pointers data{job.data.weight + at.element, job.data.grad + at.element,
-                        job.data.correction + at.element * Weight::kCorrectionBits / 8,
-                        {{job.data.moments[K].codes + grid.code_offset<CodecOf<K>>(at),
-                          job.data.moments[K].scales + at.index * CodecOf<K>::kScales}...}};
-    if (at.count % kRun == 0) return update_block(s, data, at.count, counter, moments);
-
+  // Copies stand in for a block that ends inside a vector.
+  struct Slot {
+    Pending block;
+    bool padded;
+    Pointers home;
     Padded weight, grad, correction, codes[kMoments];
-    const Pointers padded{weight.fill(data.weight, at.count), grad.fill(data.grad, at.count),
-                          correction.fill(data.correction, at.count, Weight::kCorrectionBits),
-                          {{codes[K].fill(data.moments[K].codes, at.count, CodecOf<K>::kBits),
-                            data.moments[K].scales}...}};
-    update_block(s, padded, whole_runs(at.count), counter, moments);
-    weight.drain(data.weight);
-    correction.drain(data.correction);
-    (codes[K].drain(data.moments[K].codes), ...);
-  });
+  } slots[2];
+
+  Block at = grid.block_at(first);
+  for (int64_t index = first; index <= last; ++index, at = grid.block_after(at)) {
+    if (index < last) {
+      Slot& slot = slots[index & 1];
+      const uint32_t element = job.origin + uint32_t(at.row) * uint32_t(job.row_stride) + at.col;
+      const Pointers data{job.data.weight + at.element,
+                          job.data.grad + at.element,
+                          job.data.correction + at.element * Weight::kCorrectionBits / 8,
+                          {{job.data.moments[K].codes + grid.code_offset<CodecOf<K>>(at),
+                            job.data.moments[K].scales + index * CodecOf<K>::kScales}...}};
+      slot.block.data = data;
+      slot.block.count = (at.count + kLanes - 1) / kLanes * kLanes;
+      slot.block.counter = seed + element * kIndexMultiplier;
+      if ((slot.padded = at.count % kLanes)) {
+        slot.home = data;
+        slot.block.data = {slot.weight.fill(data.weight, at.count),
+                           slot.grad.fill(data.grad, at.count),
+                           slot.correction.fill(data.correction, at.count, Weight::kCorrectionBits),
+                           {{slot.codes[K].fill(data.moments[K].codes, at.count, CodecOf<K>::kBits),
+                             data.moments[K].scales}...}};
+      }
+      // A block whose scale is zero has seen no gradient yet, and probably sees none now.
+      const bool tries =
+          can_try(moments) && ((CodecOf<K>::kScales != 2 || data.moments[K].scales[1]) && ...);
+      if (!tries || !advance<false>(s, slot.block, moments)) advance<true>(s, slot.block, moments);
+    }
+    if (index > first) {
+      const Slot& slot = slots[~index & 1];
+      finish(s, slot.block, moments);
+      if (slot.padded) {
+        slot.weight.drain(slot.home.weight);
+        slot.correction.drain(slot.home.correction);
+        (slot.codes[K].drain(slot.home.moments[K].codes), ...);
+      }
+    }
+  }
 }
 
 // `starts` holds the number of blocks before each job, and then the total.
