@@ -9,17 +9,22 @@ from tests.hf.support import tiny
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/optimizers.md"])
-def test_the_example_runs_and_quantizes(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    names = {}
-    exec(example, names)
-    assert dsquant.memory_report(names["optimizer"]).codes > 0
+def python_examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/optimizers.md", "docs/migrating.md"])
+def test_the_examples_on_optimizers_run_and_quantize(page):
+    names, codes = {}, 0
+    for example in python_examples(page):
+        exec(example, names)
+        codes += dsquant.memory_report(names["optimizer"]).codes
+    assert codes > 0
 
 
 @pytest.mark.parametrize("page", ["weights", "observers", "models", "fp-quant"])
 def test_the_examples_on_weights_run_and_quantize(page, tmp_path, monkeypatch):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    examples = python_examples(f"docs/{page}.md")
     monkeypatch.chdir(tmp_path)
     tiny("llama").save_pretrained("HuggingFaceTB/SmolLM2-135M")  # a folder outranks the hub
     names, quantized = {}, False
