@@ -1,19 +1,25 @@
-"""The typed settings that constructors, parameter groups, JSON and YAML all share."""
+"""Reading a config, and the typed settings that constructors, groups, JSON and YAML all share."""
 
+import base64
 import difflib
 import math
+import os
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal, Self, TypeVar
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from dsquant import syntax, textfiles
 from dsquant.errors import ConfigError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 SMALLEST_QUANTIZED = 4096
+
+_IS_YAML = {".yaml": True, ".yml": True, ".json": False, ".jsonc": False, ".hjson": False}
 
 
 def _number(value: Any) -> Any:
@@ -104,11 +110,65 @@ class SGDSettings(OptimizerSettings):
         return self
 
 
+def read_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], *, yaml_by_default: bool = False
+) -> dict[str, Any]:
+    """The settings in a mapping, a JSON or YAML file, or base64 of JSON, as a copy of their own.
+
+    `yaml_by_default` is for a file whose suffix says neither.
+    """
+    values: Any = source
+    where = "the config"
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if raw := _from_base64(os.fspath(source)):
+            where, is_yaml = "the base64 config", False
+        else:
+            raw = textfiles.read_bytes(path, syntax.MOST_BYTES + 1)
+            where, is_yaml = str(path), _IS_YAML.get(path.suffix.lower(), yaml_by_default)
+        if len(raw) > syntax.MOST_BYTES:
+            raise syntax.too_large(where)
+        text = textfiles.decode(raw, where)
+        values = (syntax.from_yaml if is_yaml else syntax.from_json)(text, where)
+        if not values and "{" not in text:  # hjson takes an empty file for an empty object
+            values = None
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{where} should hold keys and values")
+    syntax.require_within_limits(values, where)
+    return {key: _copied(value) for key, value in values.items()}
+
+
+def _from_base64(text: str) -> bytes | None:
+    """As in DeepSpeed, a file of that name comes first."""
+    try:
+        raw = base64.b64decode(text.strip(), altchars=b"-_", validate=True)
+        return raw if "{" in raw.decode() and not os.path.exists(text) else None
+    except ValueError:
+        return None
+
+
+def _copied(value: Any) -> Any:
+    """Unlike deepcopy's, in this copy a change to what a YAML alias repeats stays in one place."""
+    if isinstance(value, Mapping):
+        return {key: _copied(inner) for key, inner in value.items()}
+    return [_copied(inner) for inner in value] if isinstance(value, list) else value
+
+
+def without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the values that are "auto", which Trainer or accelerate would fill in."""
+    return {
+        key: without_auto(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if not (isinstance(value, str) and value == "auto")
+    }
+
+
 def parse(schema: type[Schema], values: Mapping[str, Any], where: str) -> Schema:
     """Validate `values`. The error names `where`, each wrong key, and the value that it had."""
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as error:
+        refuse_unknown_keys(schema, values, where)
         problems = []
         for problem in error.errors():
             message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
@@ -116,24 +176,45 @@ def parse(schema: type[Schema], values: Mapping[str, Any], where: str) -> Schema
                 key = str(path[0])
                 if problem["type"] == "missing":
                     message = "has too few entries" if key in values else "is missing"
-                given = f"={values[key]!r}" if key in values else ""
+                given = f"={values[key]!r:.200}" if key in values else ""
                 message = f"{key}{given}: {message}"
             problems.append(message)
         raise ConfigError(f"{where}: {'; '.join(dict.fromkeys(problems))}") from None
 
 
+def refuse_unknown_keys(schema: type[BaseModel], values: Any, where: str) -> None:
+    """Wherever `schema`, or one inside it, forbids further keys."""
+    fields = schema.model_fields
+    known = {key: field for name, field in fields.items() for key in (name, field.alias or name)}
+    for key, value in values.items() if isinstance(values, Mapping) else ():
+        if key in known:
+            for kind in (known[key].annotation, *get_args(known[key].annotation)):
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    refuse_unknown_keys(kind, value, f"{where}.{key}")
+        elif schema.model_config.get("extra") == "forbid":
+            raise unknown_name("key", key, known, where) from None
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str], where: str) -> ConfigError:
     """The error for a name that is not one of `known`, with the nearest that is."""
     known = sorted(known)
-    nearest = difflib.get_close_matches(str(name), known, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known)}."
-    return ConfigError(f"{where}: unknown {kind} {name!r}. {hint}")
+    nearest = _nearest(name, known, 0.6)
+    hint = f"Did you mean {nearest!r}?" if nearest else f"Known: {', '.join(known)}."
+    return ConfigError(f"{where}: unknown {kind} {name!r:.200}. {hint}")
 
 
 def refuse_near_miss(key: object, known: Collection[str], where: str) -> None:
     """For places that allow keys of other owners: refuse only what looks like a slip."""
-    if key not in known and difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
+    if key not in known and _nearest(key, known, 0.85):
         raise unknown_name("key", key, known, where)
+
+
+def _nearest(name: object, known: Iterable[str], least_likeness: float) -> str | None:
+    """Letter case aside. Swapped letters are a slip however short the name."""
+    given, folded = str(name).lower(), {each.lower(): each for each in known}
+    nearest = difflib.get_close_matches(given, folded, n=1, cutoff=least_likeness)
+    nearest += [each for each in folded if sorted(each) == sorted(given)]
+    return folded[nearest[0]] if nearest else None
 
 
 def matching(names: Collection[str], patterns: str | Iterable[str], argument: str) -> set[str]:

@@ -9,7 +9,6 @@ import pydantic
 from dsquant import config
 from dsquant.errors import ConfigError
 from dsquant.optim import named
-from dsquant.textfiles import read_yaml
 from dsquant.weights.settings import WeightSettings, read_weight_settings
 
 
@@ -60,14 +59,9 @@ class Settings(pydantic.BaseModel):
 
 def read_config(path: Path, lr: float | None = None, bits: int | None = None) -> Settings:
     """The file with the command line's settings, checked as far as it can be without a model."""
-    values = read_yaml(path)
-    if not isinstance(values, dict):
-        raise ConfigError(f"{path} should hold keys and values, such as `strategy: fsdp2`")
+    values = config.read_config(path, yaml_by_default=True)
     if "zero_optimization" in values:
         raise ConfigError(f"{path} is a DeepSpeed config; pass it as --deepspeed_config")
-    for key in values:
-        if key not in Settings.model_fields:
-            raise config.unknown_name("key", key, Settings.model_fields, str(path))
     if values.get("lora", {}) is None:  # or every weight would be trained, without a word
         raise ConfigError(f"{path}: lora is empty. Give its settings, or {{}} for the defaults.")
     if "weights" in values:

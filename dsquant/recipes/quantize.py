@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from dsquant import QuantizedWeight
+from dsquant.config import read_config
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.hf import files, models, skeleton
 from dsquant.hf.loading import load_model
 from dsquant.hf.saving import models_in, save_model
 from dsquant.optim.memory import format_bytes
 from dsquant.recipes import data
-from dsquant.textfiles import read_yaml
 from dsquant.weights.settings import WeightSettings, read_weight_settings
 
 _SEQUENCE_LENGTH = 512
@@ -79,9 +79,7 @@ def spread(tokens: torch.Tensor, count: int, length: int) -> list[torch.Tensor]:
 
 
 def _settings(options: Options) -> WeightSettings:
-    values = read_yaml(options.config) if options.config else {}
-    if not isinstance(values, dict):
-        raise ConfigError(f"{options.config} should hold keys and values, such as `format: int4`")
+    values = read_config(options.config, yaml_by_default=True) if options.config else {}
     given = {key: getattr(options, key) for key in WeightSettings.model_fields}
     values |= {key: value for key, value in given.items() if value is not None}
     return read_weight_settings(values, str(options.config or "the arguments"))

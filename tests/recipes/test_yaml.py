@@ -6,7 +6,6 @@ import pytest
 
 from dsquant import DSQuantError, cli
 from dsquant.fsdp.settings import read_config
-from dsquant.textfiles import read_yaml
 
 OPTIMIZER = "optimizer: {type: DSQuantAdamW}\n"
 VALID = f"strategy: fsdp2\n{OPTIMIZER}"
@@ -19,13 +18,6 @@ def file(tmp_path):
         return tmp_path / "config.yaml"
 
     return write
-
-
-def test_numbers_are_read_as_people_mean_them(file):
-    text = "a: [1e-4, 2E3, .5, 010, 08, 1_000, -3]\r\nb: ['1e-4', 1:30, 2024-01-02]\r\n"
-    assert repr(read_yaml(file(text, "utf-16"))) == repr(
-        {"a": [1e-4, 2000.0, 0.5, 10, 8, 1000, -3], "b": ["1e-4", "1:30", "2024-01-02"]}
-    )
 
 
 def test_the_command_line_replaces_lr_and_bits(file):

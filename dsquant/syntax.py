@@ -1,0 +1,115 @@
+"""JSON and YAML to plain data, within limits that no real config comes near."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import hjson
+import yaml
+
+from dsquant.errors import ConfigError
+
+MOST_BYTES = 256 * 1024
+MOST_LEVELS = 32
+
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
+_FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+
+
+def from_json(text: str, where: str) -> Any:
+    """As DeepSpeed reads it, with comments and trailing commas. No key may come twice."""
+    try:
+        return hjson.loads(text, object_pairs_hook=_without_repeats)
+    except hjson.HjsonDecodeError as error:
+        problem = error.msg.replace(" %r at", "").removesuffix(" starting at")
+        raise ConfigError(f"{where}, line {error.lineno}: not valid JSON: {problem}") from None
+    except RecursionError:
+        raise _too_deep(where) from None
+    except IndexError:
+        raise ConfigError(f"{where} is not valid JSON: a comment or string never ends") from None
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"{where} is not valid JSON: {error}") from None
+
+
+def from_yaml(text: str, where: str) -> Any:
+    """Numbers are decimal, and no key may come twice."""
+    try:
+        loader = _Loader(text)
+        document = loader.get_single_node()
+        require_within_limits(document, where)  # first, since building it copies what `<<` merges
+        return document and loader.construct_document(document)
+    except ConfigError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{where}{line}: not valid YAML: {problem}") from None
+    except RecursionError:
+        raise _too_deep(where) from None
+    except Exception as error:  # a value that belies its tag, as in `!!bool x`, raises anything
+        raise ConfigError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def require_within_limits(data: Any, where: str) -> None:
+    """For plain data or YAML's nodes. What is referred to twice counts twice."""
+    size, waiting = 0, [(data, 1)]
+    while waiting:
+        value, level = waiting.pop()
+        if isinstance(value, yaml.MappingNode):
+            value = [node for pair in value.value for node in pair]
+        elif isinstance(value, yaml.Node):
+            value = value.value
+        if isinstance(value, Mapping):
+            value = [*value, *value.values()]
+        if isinstance(value, list | tuple):
+            if level > MOST_LEVELS:
+                raise _too_deep(where)
+            waiting += [(inner, level + 1) for inner in value]
+        size += len(value) if isinstance(value, list | tuple | str) else 0
+        if size > MOST_BYTES:
+            raise too_large(f"{where}, written out in full,")
+
+
+def too_large(where: str) -> ConfigError:
+    return ConfigError(f"{where} is larger than {MOST_BYTES // 1024} KiB, the limit for a config")
+
+
+def _too_deep(where: str) -> ConfigError:
+    return ConfigError(f"{where} is nested more than {MOST_LEVELS} deep, the limit for a config")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"the key {key!r} comes twice")
+        values[key] = value
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML on its own reads 1e-4 as text, 010 as 8 and 1:30 as 90, and keeps a key's last use."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if _INTEGER.fullmatch(value):
+            return f"{_TAG}int"
+        if _FLOAT.fullmatch(value):
+            return f"{_TAG}float"
+        return f"{_TAG}str" if tag in (f"{_TAG}int", f"{_TAG}float", f"{_TAG}timestamp") else tag
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} comes twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+_Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
