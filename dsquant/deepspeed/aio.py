@@ -1,12 +1,9 @@
 """DeepSpeed's async I/O, with Python errors where it would abort or return a bare -1."""
 
 import contextlib
-import ctypes
 import functools
-import mmap
 import os
 import shutil
-import tempfile
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -16,7 +13,9 @@ from deepspeed.ops.op_builder import AsyncIOBuilder
 
 from dsquant import log
 from dsquant.deepspeed import internals
-from dsquant.errors import ConfigError, SwapError, UnsupportedError
+from dsquant.errors import SwapError, UnsupportedError
+from dsquant.swapping import require_lockable as require_lockable
+from dsquant.swapping import require_writable as require_writable
 
 NEEDS_LIBAIO = (
     "offload to NVMe needs libaio's headers and a C++ compiler: install libaio-dev "
@@ -39,35 +38,6 @@ def load_op() -> Any:
     if not internals.is_built(builder):
         log.announce("compiling DeepSpeed's async_io op; this takes a few minutes, once")
     return builder.load(verbose=False)
-
-
-def require_writable(folder: str | Path) -> None:
-    """Make the folder, and try it with the direct I/O that the op uses."""
-    try:
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder) as probe:
-            os.close(os.open(probe.name, os.O_WRONLY | os.O_DIRECT))
-    except OSError as error:
-        raise SwapError(
-            f"cannot swap to {folder}: {error.strerror}. nvme_path must be writable, on a file "
-            "system with direct I/O."
-        ) from error
-
-
-def require_lockable(size: int, remedy: str) -> None:
-    """The op aborts the process when it cannot lock a buffer in memory."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    on_fault = 1  # counts against the limit, and touches no page
-    try:
-        with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as probe:
-            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(probe)))
-            if libc.mlock2(address, ctypes.c_size_t(size), on_fault):
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    except OSError as error:
-        raise ConfigError(
-            f"the swap buffers need {size} bytes of locked memory: {error.strerror}. Raise "
-            f"`ulimit -l`, or {remedy}."
-        ) from error
 
 
 def require_size(path: str | Path, size: int) -> None:

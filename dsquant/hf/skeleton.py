@@ -14,18 +14,17 @@ from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.hf.files import CONFIG, GENERATION_CONFIG
 
 
-def read_config(folder: Path) -> Any:
-    if not (folder / CONFIG).is_file():
-        raise CheckpointError(f"{folder / CONFIG} is missing")
+def read_config(folder: Path, name: str = CONFIG) -> Any:
+    if not (path := folder / name).is_file():
+        raise CheckpointError(f"{path} is missing")
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
     except Exception as error:  # each model checks its own fields, and raises what it likes
         reason = "its model needs remote code" if "trust_remote_code" in str(error) else error
-        raise CheckpointError(f"cannot use {folder / CONFIG}: {reason}") from error
+        raise CheckpointError(f"cannot use {path}: {reason}") from error
     if "/" in str(config._attn_implementation):
         raise UnsupportedError(
-            f"{folder / CONFIG} asks for the attention of {config._attn_implementation}, which is "
-            "remote code"
+            f"{path} asks for the attention of {config._attn_implementation}, which is remote code"
         )
     return config
 

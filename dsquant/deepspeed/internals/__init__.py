@@ -112,12 +112,14 @@ def is_installed(builder: Any) -> bool:
     return bool(git_version_info.installed_ops.get(builder.name))
 
 
-def is_built(builder: Any) -> bool:
+def build_folder(builder: Any) -> Path:
     from torch.utils.cpp_extension import _get_build_directory
 
-    if is_installed(builder):
-        return True
-    return Path(_get_build_directory(builder.name, verbose=False), f"{builder.name}.so").exists()
+    return Path(_get_build_directory(builder.name, verbose=False))
+
+
+def is_built(builder: Any) -> bool:
+    return is_installed(builder) or (build_folder(builder) / f"{builder.name}.so").exists()
 
 
 def checkpoint_classes() -> list[type]:

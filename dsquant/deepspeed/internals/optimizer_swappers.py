@@ -17,6 +17,7 @@ from dsquant.deepspeed import aio
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.state_files import SMALLER_SUB_GROUPS, StateFiles
 from dsquant.errors import ConfigError, DSQuantError, SwapError
+from dsquant.swapping import locked_bytes
 
 
 def sub_groups_in_memory(swap_config: Any) -> int:
@@ -30,10 +31,8 @@ def buffers_needed(swap_config: Any) -> int:
 
 def _locked_bytes(swap_config: Any, optimizer: Any, elements: int) -> int:
     """At most, so that one error gives the whole figure."""
-    bits = max(group["bits"] for group in optimizer.param_groups) + 0.5  # with the scales
-    states = sub_groups_in_memory(swap_config) * len(optimizer._moments) * bits / 8
-    # The op reads a gradient at an odd offset through one more buffer.
-    return int(elements * (4 * (buffers_needed(swap_config) + 1) + states))
+    bits = max(group["bits"] for group in optimizer.param_groups)
+    return locked_bytes(elements, sub_groups_in_memory(swap_config), len(optimizer._moments), bits)
 
 
 class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]

@@ -52,11 +52,15 @@ def toolchain() -> Toolchain:
     return Toolchain(command, _run((*command, "-dM", "-E", "-x", "c++", "-"), ""))
 
 
+def configured_cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("DSQUANT_CACHE_DIR") or Path(home, "dsquant"))
+
+
 @functools.cache
 def cache_folder() -> Path:
     """The configured folder, or a private temporary one where that cannot be written."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("DSQUANT_CACHE_DIR") or Path(home, "dsquant"))
+    folder = configured_cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
