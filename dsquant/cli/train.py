@@ -12,7 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine("--deepspeed_config", type=Path, metavar="JSON", help="default: ZeRO-2, 8-bit AdamW")
     engine("--config", type=Path, metavar="YAML", help="train under FSDP or DDP instead")
     add("--model", help="a hub name or a folder; default: a new Llama of a million parameters")
-    add("--data", type=Path, help="a text or JSON Lines file; default: Python's documentation")
+    add(
+        "--data",
+        type=Path,
+        help="text, JSON Lines or a JSON array; default: Python's documentation",
+    )
     add("--field", default="text", help="the field of a JSON line that holds the text (text)")
     add("--steps", type=at_least(1), default=400, help="optimizer steps in all (400)")
     add("--output", type=Path, metavar="DIR", help="default: a new folder in runs/")

@@ -27,10 +27,18 @@ def load(source: Any, name: str, allowed: Sequence[Any] = ()) -> Any:
     """From a stream, or from a path, whose tensors then stay on disk. Errors start with `name`."""
     if isinstance(source, Path) and not source.is_file():
         raise CheckpointError(f"{name} is missing")
+    return _load(source, name, allowed, map_location="cpu", mmap=isinstance(source, Path))
+
+
+def check(path: Path, allowed: Sequence[Any] = ()) -> None:
+    """Raise what `load` would, without reading the tensors."""
+    _load(path, str(path), allowed, map_location="meta")
+
+
+def _load(source: Any, name: str, allowed: Sequence[Any], **options: Any) -> Any:
     try:
         with torch.serialization.safe_globals(list(allowed)):
-            mmap = isinstance(source, Path)
-            return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+            return torch.load(source, weights_only=True, **options)
     except MemoryError:
         raise
     except Exception as error:  # a damaged pickle can raise anything

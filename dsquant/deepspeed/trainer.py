@@ -1,99 +1,19 @@
-"""The recipes' config file, and their training engine, under DeepSpeed."""
+"""The training recipe's engine, under DeepSpeed."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import deepspeed
-import hjson
-import pydantic
 import torch
-from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
-from dsquant.config import NonNegative, Steps, parse, refuse_near_miss
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import internals, pickles
+from dsquant.deepspeed.internals import config_keys
 from dsquant.deepspeed.loading import Partitioner
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
-from dsquant.optim import named
-from dsquant.textfiles import read_text
 
-# DeepSpeed passes over a top-level key that it does not know, and so over a misspelt one.
-_COMMON_KEYS = (
-    "zero_optimization",
-    "gradient_clipping",
-    "gradient_accumulation_steps",
-    "scheduler",
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-)
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-
-class _Numbers(pydantic.BaseModel):
-    """DeepSpeed does not check these, and would meet text or null in the middle of a step."""
-
-    gradient_clipping: NonNegative = 0.0
-    gradient_accumulation_steps: Steps | None = None
-    train_batch_size: Steps | None = None
-    train_micro_batch_size_per_gpu: Steps | None = None
-
-
-def read_json(path: Path) -> Any:
-    """JSON as DeepSpeed reads it, with comments and trailing commas, in any Unicode encoding."""
-    if path.suffix.lower() in (".yaml", ".yml"):
-        raise ConfigError(f"--deepspeed_config takes JSON; pass {path} as --config")
-    try:
-        return hjson.loads(read_text(path), object_pairs_hook=dict_raise_error_on_duplicate_keys)
-    except ConfigError:
-        raise
-    except (ValueError, IndexError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON: {error}") from error
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    config = read_json(path)
-    if not isinstance(config, dict) or not isinstance(config.get("optimizer"), dict):
-        raise ConfigError(f'{path} needs an "optimizer" block, such as {{"type": "DSQuantAdamW"}}')
-    for key in config:
-        refuse_near_miss(key, _COMMON_KEYS, str(path))
-    if automatic := list(_automatic_keys(config)):
-        raise ConfigError(f'{path}: give numbers in place of "auto" for {", ".join(automatic)}')
-    if not (name := config["optimizer"].get("type")) or not isinstance(name, str):
-        raise ConfigError(f'{path}: "optimizer" needs a "type", such as "DSQuantAdamW"')
-    return config | parse(_Numbers, config, str(path)).model_dump(exclude_unset=True)
-
-
-def _automatic_keys(block: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in block.items():
-        if isinstance(value, dict):
-            yield from _automatic_keys(value, f"{prefix}{key}.")
-        elif value == "auto":
-            yield prefix + key
-
-
-def override(config: dict[str, Any], lr: float | None, bits: int | None) -> dict[str, Any]:
-    """The config with the command line's settings, checked as far as it can be without a model."""
-    config = copy.deepcopy(config)
-    block = config["optimizer"]
-    if named.is_ours(block.get("type")):
-        named.check(block)
-    elif bits is not None:
-        raise ConfigError(
-            f"--bits needs a DSQuant optimizer, and the config has {block.get('type')}"
-        )
-    settings = block["params"] = block.get("params") or {}
-    if bits is not None:
-        settings["bits"] = bits
-    if lr is not None:
-        settings["lr"] = lr
-        scheduler = config.get("scheduler") or {}
-        if "warmup_max_lr" in scheduler.get("params", {}):
-            scheduler["params"]["warmup_max_lr"] = lr
-        elif scheduler.get("type") in ("OneCycle", "LRRangeTest"):
-            raise ConfigError(f"--lr has no effect under {scheduler['type']}; edit the config")
-    return config
 
 
 def start_ranks(share_gpu: bool) -> None:
@@ -107,7 +27,7 @@ def named_refusals() -> Iterator[None]:
         yield
     except DSQuantError:
         raise
-    except (AssertionError, ValueError) as error:
+    except (AssertionError, ValueError, config_keys.Refusal) as error:
         raise ConfigError(f"DeepSpeed refuses the config: {error}") from error
 
 
@@ -134,7 +54,10 @@ class DeepSpeedTrainer:
         self.micro_batch_size: int = self._engine.train_micro_batch_size_per_gpu()
         self.accumulation_steps: int = self._engine.gradient_accumulation_steps()
         dtype = self._engine.get_data_types()[0]
-        self.fixed_settings: dict[str, Any] = {"precision": _PRECISIONS[dtype]}
+        self.fixed_settings: dict[str, Any] = {
+            "precision": _PRECISIONS[dtype],
+            "optimizer.params.groups": config["optimizer"]["params"].get("groups"),
+        }
 
     def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
         for micro_step in range(self.accumulation_steps):
@@ -159,9 +82,10 @@ class DeepSpeedTrainer:
 
     def load(self, folder: Path) -> None:
         self._require_same_partitions(folder)
-        loaded, _ = self._engine.load_checkpoint(
-            str(folder.parent), folder.name, load_module_strict=not self._adapters_only
-        )
+        with pickles.restricted(folder):
+            loaded, _ = self._engine.load_checkpoint(
+                str(folder.parent), folder.name, load_module_strict=not self._adapters_only
+            )
         if loaded is None:
             raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")
 

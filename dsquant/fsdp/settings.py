@@ -22,7 +22,7 @@ class Settings(pydantic.BaseModel):
     batch_size: config.Steps | None = None  # of all ranks; sets accumulation_steps
     gradient_clipping: config.NonNegative = 0.0
     warmup_steps: Annotated[config.Integer, pydantic.Field(ge=0)] = 0
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp32", "bf16", "pure_bf16", "fp16"] = "fp32"
     cpu_offload: bool = False
     shard_size: config.Steps | None = None
     use_orig_params: bool = True
@@ -62,6 +62,8 @@ def read_config(path: Path, lr: float | None = None, bits: int | None = None) ->
     values = config.read_config(path, yaml_by_default=True)
     if "zero_optimization" in values:
         raise ConfigError(f"{path} is a DeepSpeed config; pass it as --deepspeed_config")
+    if "distributed_type" in values:
+        raise ConfigError(f"{path} is a config of `accelerate launch`, not of dsquant train")
     if values.get("lora", {}) is None:  # or every weight would be trained, without a word
         raise ConfigError(f"{path}: lora is empty. Give its settings, or {{}} for the defaults.")
     if "weights" in values:
@@ -69,6 +71,8 @@ def read_config(path: Path, lr: float | None = None, bits: int | None = None) ->
     settings = config.parse(Settings, values, str(path))
     block = copy.deepcopy(settings.optimizer)
     try:
+        for key in block:
+            config.refuse_near_miss(key, ("type", "params"), "optimizer")
         if not named.is_ours(block.get("type")):
             raise config.unknown_name("type", block.get("type"), named.CLASSES, "optimizer")
         named.check(block)

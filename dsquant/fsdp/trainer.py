@@ -21,7 +21,7 @@ from dsquant.fsdp.settings import Settings
 from dsquant.optim import named
 from dsquant.optim.placement import local
 
-DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "pure_bf16": torch.bfloat16, "fp16": torch.float16}
 _FP16_LOSS_SCALE = 2.0**12
 _STEPS_TO_DOUBLE_THE_SCALE = 1000
 
@@ -56,6 +56,10 @@ class FSDPTrainer:
         self.micro_batch_size: int = config.micro_batch_size
         self.accumulation_steps = config.accumulation_on(ranks)
         self._config, self._replicas = config, _replicas(config, ranks)
+        if config.precision == "pure_bf16":
+            for param in model.parameters():  # not the buffers: rotary positions need their bits
+                if param.requires_grad:
+                    param.data = param.data.bfloat16()
         if config.strategy == "ddp":
             self.model = _ddp(model, config, self.device)
         elif config.strategy == "fsdp1":
@@ -69,6 +73,7 @@ class FSDPTrainer:
         self.fixed_settings: dict[str, Any] = {
             "precision": config.precision,
             "warmup_steps": config.warmup_steps,
+            "optimizer.params.groups": (config.optimizer.get("params") or {}).get("groups"),
         }
         self._progress = _Progress(_FP16_LOSS_SCALE if config.precision == "fp16" else 1.0)
         self._schedule_next_update()

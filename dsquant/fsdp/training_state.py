@@ -1,6 +1,7 @@
 """A model, its optimizer and a few counters, as one distributed checkpoint (DCP)."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-from dsquant.errors import CheckpointError
+from dsquant.convert import dcp_files, torch_files
+from dsquant.errors import CheckpointError, DSQuantError
 
 
 def trainable(model: torch.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
@@ -41,11 +43,8 @@ def load(
     counters: dict[str, Any],
     trainable_only: bool = False,
 ) -> dict[str, Any]:
-    """Load in place, and give the saved values of `counters`."""
-    try:
-        metadata = dcp.FileSystemReader(folder).read_metadata()
-    except Exception as error:  # unpickling raises nearly anything
-        raise CheckpointError(f"cannot read {folder / '.metadata'}: {error}") from error
+    """Load in place, running no code from the files, and give the saved values of `counters`."""
+    metadata = dcp_files.Reader(folder).metadata
     weights, moments = get_state_dict(model, optimizer)
     weights = trainable(model, weights) if trainable_only else weights
     # A parameter that has had no gradient was saved without state.
@@ -57,7 +56,7 @@ def load(
     state: dict[str, Any] = {"model": weights, "optimizer": moments, "counters": dict(counters)}
     _require_same_entries(state, metadata, folder)
     with _named_failures(f"cannot load {folder}"):
-        dcp.load(state, checkpoint_id=folder)
+        dcp.load(state, storage_reader=_Reader(folder, metadata), planner=_Planner())
     set_state_dict(
         model,
         optimizer,
@@ -66,6 +65,27 @@ def load(
         options=StateDictOptions(strict=False),  # the entries were compared above
     )
     return dict(state["counters"])
+
+
+class _Reader(dcp.FileSystemReader):
+    """DCP's own unpickles whatever the metadata holds. Its reading of tensors is safe."""
+
+    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
+        super().__init__(folder)
+        self._metadata = metadata
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._metadata
+
+
+class _Planner(dcp.DefaultLoadPlanner):
+    """DCP's own unpickles each entry that is not a tensor, so it gets one that we pickled."""
+
+    def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
+        plain = io.BytesIO()
+        torch.save(torch_files.load(value, read_item.dest_index.fqn), plain)
+        plain.seek(0)
+        super().load_bytes(read_item, plain)
 
 
 def _require_same_entries(state: dict[str, Any], metadata: dcp.Metadata, folder: Path) -> None:
@@ -95,4 +115,5 @@ def _named_failures(what: str) -> Iterator[None]:
         yield
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
-        raise CheckpointError(f"{what} on rank {rank}: {cause!r}") from error
+        reason = cause if isinstance(cause, DSQuantError) else repr(cause)
+        raise CheckpointError(f"{what} on rank {rank}: {reason}") from error

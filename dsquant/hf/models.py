@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 from dsquant.errors import ConfigError
+from dsquant.hf import skeleton
 from dsquant.hf.files import PACKED_INDEX
 from dsquant.hf.loading import load_model
 
@@ -50,15 +52,28 @@ def pretrained(name: str, sequence_length: int, **loading: Any) -> LanguageModel
     if loading:
         module = load_model(name, model_class=transformers.AutoModelForCausalLM, **loading)
     else:
-        with _naming(name):
-            module = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False
-            )
+        module = _in_float32(name)
     tokenizer = load_tokenizer(name)
     if sequence_length > (most := positions(module.config)):
         raise ConfigError(f"--sequence-length {sequence_length} exceeds the {most} of {name}")
     module.config.use_cache = False
     return LanguageModel(module, functools.partial(token_stream, tokenizer))
+
+
+def _in_float32(name: str) -> Any:
+    """Unlike `load_model`, this also reads pytorch_model.bin: its tensors, and nothing else."""
+    with _naming(name):
+        # transformers would hand these to peft, which imports a module that they can name.
+        if transformers.utils.find_adapter_config_file(name):
+            raise ValueError("it holds adapters; name their base model, or a merged one")
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        skeleton.refuse_remote_attention(config, name)
+        try:
+            return transformers.AutoModelForCausalLM.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, weights_only=True
+            )
+        except pickle.UnpicklingError:
+            raise ValueError("its weights are damaged, or a pickle that could run code") from None
 
 
 def positions(config: Any) -> float:

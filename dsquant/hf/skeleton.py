@@ -22,11 +22,19 @@ def read_config(folder: Path, name: str = CONFIG) -> Any:
     except Exception as error:  # each model checks its own fields, and raises what it likes
         reason = "its model needs remote code" if "trust_remote_code" in str(error) else error
         raise CheckpointError(f"cannot use {path}: {reason}") from error
+    refuse_remote_attention(config, str(path))
+    return config
+
+
+def refuse_remote_attention(config: Any, where: str) -> None:
+    """transformers would fetch and import the hub repository that a config names there."""
     if "/" in str(config._attn_implementation):
         raise UnsupportedError(
-            f"{path} asks for the attention of {config._attn_implementation}, which is remote code"
+            f"{where} asks for the attention of {config._attn_implementation}, which is remote code"
         )
-    return config
+    for name in config.sub_configs:
+        if isinstance(part := getattr(config, name, None), transformers.PreTrainedConfig):
+            refuse_remote_attention(part, where)
 
 
 def build(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:

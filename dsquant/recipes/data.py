@@ -2,7 +2,11 @@
 
 import hashlib
 import json
+import re
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -10,7 +14,8 @@ from dsquant.errors import ConfigError
 from dsquant.kernels.noise import digest
 from dsquant.textfiles import read_text
 
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
+_JSON = (".jsonl", ".ndjson", ".json")
+_GAP = re.compile(r"[\s\ufeff]*")  # with the marks of files that were joined
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 256  # sequences
 
@@ -25,31 +30,58 @@ def python_documentation() -> list[str]:
 
 
 def read_documents(path: Path, field: str) -> list[str]:
-    """A text file is one document. A JSON Lines file has one under `field` on each line."""
+    """A text file is one document. JSON holds one under `field` in each object."""
     text = read_text(path)
     if not text.strip():
         raise ConfigError(f"{path} is empty")
-    if path.suffix.lower() not in _JSON_LINES:
+    if path.suffix.lower() not in _JSON:
+        if field != "text":
+            warnings.warn(
+                f"--field has no effect: {path} is read as plain text, since its name ends in none "
+                f"of {', '.join(_JSON)}",
+                stacklevel=2,
+            )
         return [text]
-    documents = []
-    for number, line in enumerate(text.split("\n"), 1):
-        line = line.removeprefix("\ufeff")  # where files with a byte-order mark were joined
-        if line.strip():
-            documents.append(_document(line, field, f"{path}, line {number}"))
+    try:
+        documents = [_document(record, field, f"{path}, line {n}") for n, record in _records(text)]
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     if not any(documents):
         raise ConfigError(f"{path} has no text under {field!r}")
     return documents
 
 
-def _document(line: str, field: str, where: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{where}: each line must be one JSON object ({error})") from None
+def _records(text: str) -> Iterator[tuple[int, Any]]:
+    """The values of JSON Lines or of one array, each with the line on which it begins."""
+
+    def after_gap(position: int) -> int:
+        return _GAP.match(text, position).end()  # type: ignore[union-attr]
+
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+    start = after_gap(0)
+    if in_array := text.startswith("[", start):
+        start = after_gap(start + 1)
+    while start < len(text) and not (in_array and text[start] == "]"):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            record, stop = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:  # a record cut short fails in the next one
+            raise json.JSONDecodeError(getattr(error, "msg", str(error)), text, start) from None
+        yield line, record
+        start = after_gap(stop)
+        if in_array and text.startswith(",", start):
+            start = after_gap(start + 1)
+    if in_array and start == len(text):
+        raise json.JSONDecodeError("the array is cut short", text, counted)
+    if in_array and (rest := after_gap(start + 1)) < len(text):
+        raise json.JSONDecodeError("there is more after the array", text, rest)
+
+
+def _document(record: Any, field: str, where: str) -> str:
     if not isinstance(record, dict):
-        raise ConfigError(f"{where}: each line must be one JSON object")
+        raise ConfigError(f"{where}: should be an object with {field!r}, not {record!r:.60}")
     if field not in record:
-        raise ConfigError(f"{where}: no field {field!r} among {list(record)}; see --field")
+        raise ConfigError(f"{where}: no field {field!r} among {list(record)!s:.200}; see --field")
     document = record[field]
     if not isinstance(document, str):
         raise ConfigError(f"{where}: {field!r} should be text, not {document!r:.60}")

@@ -90,11 +90,16 @@ def _pytorch(path: Path, options: Options) -> Engine:
 
 
 def _deepspeed(options: Options) -> Engine:
-    from dsquant.deepspeed import block, trainer
+    from dsquant.deepspeed import block, settings, trainer
 
     path = options.deepspeed_config
-    config = trainer.read_config(path) if path else _default_config(options)
-    config = trainer.override(config, options.lr, options.bits)
+    config = settings.for_training(
+        settings.read(path) if path else settings.DEFAULT,
+        lr=options.lr,
+        bits=options.bits,
+        auto_lr=_FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR,
+        steps=options.steps,
+    )
     return Engine(
         "DeepSpeed",
         trainer.start_ranks,
@@ -103,14 +108,3 @@ def _deepspeed(options: Options) -> Engine:
         block.read_weights(config),
         lambda: trainer.destination(config),
     )
-
-
-def _default_config(options: Options) -> dict[str, Any]:
-    lr = _FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR
-    return {
-        "train_micro_batch_size_per_gpu": 8,
-        "gradient_clipping": 1.0,
-        "optimizer": {"type": "DSQuantAdamW", "params": {"lr": lr}},
-        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 10}},
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**7},
-    }

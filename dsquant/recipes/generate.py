@@ -79,7 +79,10 @@ def _prompt(tokenizer: Any, options: Options) -> torch.Tensor:
         tokens = tokenizer(options.prompt, verbose=False).input_ids
     elif tokenizer.chat_template:
         message = {"role": "user", "content": options.prompt}
-        tokens = tokenizer.apply_chat_template([message], add_generation_prompt=True).input_ids
+        try:
+            tokens = tokenizer.apply_chat_template([message], add_generation_prompt=True).input_ids
+        except Exception as error:  # the template is the model's, and raises what it likes
+            raise ConfigError(f"the chat template of {options.model} fails: {error}") from error
     else:
         raise ConfigError(f"--chat needs a chat template, and {options.model} has none")
     if not tokens:
@@ -101,12 +104,10 @@ def _in_memory(options: Options) -> tuple[Any, torch.device]:
 
 
 def _partitioned(path: Path, options: Options) -> tuple[Any, torch.device]:
-    from dsquant.deepspeed import block, inference_engine, trainer
+    from dsquant.deepspeed import block, inference_engine, settings, trainer
     from dsquant.deepspeed.loading import Partitioner
 
-    config = trainer.read_json(path)
-    if not isinstance(config, dict):
-        raise ConfigError(f"{path} should hold an object of settings")
+    config = settings.read(path)
     for flag in ("format", "group_size", "dtype"):
         if getattr(options, flag) is not None:
             raise ConfigError(f"with --deepspeed_config, {path} gives the {flag}")

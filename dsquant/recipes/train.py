@@ -72,6 +72,8 @@ def _fixed_settings(options: Options, trainer: Trainer, corpus: data.Corpus) -> 
     # A checkpoint brings the optimizer's settings back, and would overrule an edited config.
     optimizer = {f"optimizer.params.{k}": v for k, v in trainer.optimizer.defaults.items()}
     optimizer.pop("optimizer.params.bits", None)
+    if isinstance(trainer.optimizer, QuantizedOptimizer):
+        optimizer.setdefault("optimizer.params.master_bits", 16)
     return {
         "--sequence-length": options.sequence_length,
         "--seed": options.seed,

@@ -3,20 +3,22 @@
 import json
 import re
 
+import deepspeed
 import pytest
 import torch
 
 from dsquant import DSQuantError, cli
-from dsquant.deepspeed.trainer import override, read_config
+from dsquant.deepspeed import settings
+from dsquant.deepspeed.internals import config_keys
+from dsquant.deepspeed.misspellings import refuse_misspelt_keys
 from dsquant.recipes.data import Corpus, read_documents
-from tests.support import ROOT
 
 DOCUMENTS = ["naïve\u2028text", "two\nlines"]
 SAVED_AS = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")]
 
 
 @pytest.mark.parametrize(("encoding", "newline"), SAVED_AS)
-def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
+def test_data_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     def save(name, text):
         (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
         return tmp_path / name
@@ -26,18 +28,28 @@ def test_files_read_alike_however_they_were_saved(tmp_path, encoding, newline):
     )
     assert read_documents(save("a.JSONL", f"\n{lines}\n\n"), "text") == DOCUMENTS
     assert read_documents(save("a.txt", "\n".join(DOCUMENTS)), "text") == ["\n".join(DOCUMENTS)]
-    clean = (ROOT / "configs/zero2_adamw8bit.json").read_text()
-    commented = "// 8 bits\n" + clean.replace("\n}", ",\n}")
-    assert read_config(save("a.json", commented)) == json.loads(clean)
-    assert read_config(save("a.json", clean.replace("1.0", '"1.0"'))) == json.loads(clean)
+    records = [{"text": text} for text in DOCUMENTS]
+    assert read_documents(save("a.json", json.dumps(records, indent=2)), "text") == DOCUMENTS
+    joined = "".join(f"\ufeff{json.dumps(record)}\n" for record in records).removeprefix("\ufeff")
+    assert read_documents(save("a.ndjson", joined), "text") == DOCUMENTS
+
+
+def test_a_field_of_a_plain_text_file_is_not_passed_over_silently(tmp_path):
+    (tmp_path / "a.csv").write_text("body\nsome text")
+    with pytest.warns(UserWarning, match="--field has no effect"):
+        assert read_documents(tmp_path / "a.csv", "body") == ["body\nsome text"]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b'{"text": "a"}\n\n{"body": "b"}', r"line 3: no field 'text' among \['body'\]"),
-        (b'{"text": "a"}\n{"text": ', "line 2: each line must be one JSON object"),
-        (b'[{"text": "a"}]', "line 1: each line must be one JSON object"),
+        (b'{"text": "a"}\n{"text": \n{"text": "c"}\n', "line 2: not valid JSON"),
+        (b'{"text": "a"}\n' + b"[" * 100_000, "line 2: not valid JSON"),
+        (b'{"text": "a"}\n"b"', "line 2: should be an object with 'text'"),
+        (b'[\n {"text": "a"},\n {\n  "body": "b"\n }\n]', "line 3: no field 'text'"),
+        (b'[{"text": "a"},\n{"text": "b"}', "line 2: .*cut short"),
+        (b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: .*more after the array"),
         (b'{"text": null}', "line 1: 'text' should be text, not None"),
         (b'{"text": "\\ud800"}', "line 1.*surrogate"),
         (b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
@@ -56,17 +68,29 @@ def test_bad_data_is_named_with_its_line(tmp_path, content, message):
     ("content", "message"),
     [
         (None, "cannot read .*config.json"),
-        ('{"optimizer": {', "not valid JSON"),
-        ('{"optimizer": {}, "optimizer": {}}', "Duplicate"),
-        ('{"train_batch_size": 8}', 'needs an "optimizer" block'),
+        ('{"optimizer": {', "line 1: not valid JSON"),
+        ("strategy: fsdp2", "as --config"),
+        ("distributed_type: DEEPSPEED", "accelerate launch"),
         ('{"optimizer": {"params": {"lr": 1}}}', 'needs a "type"'),
         ('{"optimizer": {"type": "Adam"}, "gradient_clipping": null}', "gradient_clipping=None"),
-        ('{"optimizer": {"params": {"lr": "auto"}}}', "optimizer.params.lr"),
         ('{"optimizer": {"type": "DSQuantAdamW", "params": {"bits": 3}}}', "bits=3"),
+        ('{"optimizer": {"type": "Adam", "params": [1]}}', "params should be an object"),
+        ('{"zero_optimization": null}', "zero_optimization=None"),
+        ('{"zero_optimisation": {}}', "Did you mean 'zero_optimization'"),
+        ('{"optimiser": {}}', "Did you mean 'optimizer'"),
+        ('{"optimizer": {"type": "Adam", "param": {}}}', "Did you mean 'params'"),
+        ('{"BF16": {}}', "Did you mean 'bf16'"),
+        ('{"bf16": {"enable": true}}', "bf16: .*Did you mean 'enabled'"),
         (
-            '{"optimizer": {"type": "DSQuantAdamW"}, "zero_optimisation": {}}',
-            "Did you mean 'zero_optimization'",
+            '{"zero_optimization": {"offload_param": {"nvme-path": "a"}}}',
+            "zero_optimization.offload_param: .*Did you mean 'nvme_path'",
         ),
+        ('{"scheduler": {"type": "WarmUpLr"}}', "Did you mean 'WarmupLR'"),
+        (
+            '{"scheduler": {"type": "WarmupLR", "params": {"warmup_steps": 1}}}',
+            "scheduler.params: .*Did you mean 'warmup_num_steps'",
+        ),
+        ('{"scheduler": {"type": "WarmupCosineLR"}}', "needs a value for total_num_steps"),
     ],
 )
 def test_a_bad_config_ends_the_command_with_one_line(tmp_path, capsys, content, message):
@@ -79,13 +103,80 @@ def test_a_bad_config_ends_the_command_with_one_line(tmp_path, capsys, content, 
     assert not (tmp_path / "run").exists()
 
 
-def test_lr_reaches_the_scheduler_too():
-    config = {"optimizer": {"type": "DSQuantAdamW"}, "scheduler": {"params": {"warmup_max_lr": 1}}}
-    changed = override(config, lr=0.5, bits=4)
-    assert changed["optimizer"]["params"] == {"lr": 0.5, "bits": 4}
-    assert changed["scheduler"]["params"] == {"warmup_max_lr": 0.5}
+def test_other_programs_keys_pass_and_a_harmless_slip_warns():
+    foreign = {"comment": "", "_optimizer": {}, "// fp16": {}, "gradient_checkpointing": True}
+    with pytest.warns(UserWarning, match="Did you mean 'steps_per_print'") as caught:
+        refuse_misspelt_keys({**foreign, "step_per_print": 1}, "config")
+    assert len(caught) == 1
+
+
+def test_every_key_that_deepspeed_reads_is_known():
+    read = set()
+
+    class Watched(dict):
+        def __contains__(self, key):
+            return read.add(key) or super().__contains__(key)
+
+        def get(self, key, default=None):
+            return self[key] if key in self else default  # noqa: SIM401
+
+        def keys(self):
+            return self
+
+    deepspeed.DeepSpeedConfig(Watched(train_batch_size=1))
+    assert "zero_optimization" in read
+    for removed in read - {*config_keys.DECISIVE_KEYS, *config_keys.OTHER_KEYS}:
+        with pytest.raises(config_keys.Refusal):
+            deepspeed.DeepSpeedConfig({"train_batch_size": 1, removed: {}})
+
+
+def for_training(config, lr=None, bits=None):
+    return settings.for_training(config, lr=lr, bits=bits, auto_lr=0.25, steps=70)
+
+
+def test_auto_and_a_missing_optimizer_get_the_recipes_values():
+    batches = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    schedule = ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")
+    config = dict.fromkeys((*batches, "gradient_clipping"), "auto") | {
+        "bf16": {"enabled": "auto"},
+        "scheduler": {"type": "WarmupDecayLR", "params": dict.fromkeys(schedule, "auto")},
+    }
+    assert for_training(config) == {
+        "train_micro_batch_size_per_gpu": 8,
+        "gradient_clipping": 1.0,
+        "bf16": {},
+        "optimizer": {"type": "DSQuantAdamW", "params": {"lr": 0.25}},
+        "scheduler": {
+            "type": "WarmupDecayLR",
+            "params": {"warmup_max_lr": 0.25, "warmup_num_steps": 10, "total_num_steps": 70},
+        },
+    }
+    assert "train_micro_batch_size_per_gpu" not in for_training(config | {"train_batch_size": 4})
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        ("WarmupLR", {}),
+        ("WarmupLR", {"warmup_max_lr": 1}),
+        ("WarmupDecayLR", {"total_num_steps": 9000}),
+        ("WarmupCosineLR", {"total_num_steps": "auto", "warmup_num_steps": "auto"}),
+    ],
+)
+def test_lr_is_the_schedules_peak(name, params):
+    config = for_training({"scheduler": {"type": name, "params": params}}, lr=0.5, bits=4)
+    assert config["optimizer"]["params"] == {"lr": 0.5, "bits": 4}
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    scheduler = config_keys.schedulers()[name](optimizer, **config["scheduler"]["params"])
+    rates = [scheduler.step() or optimizer.param_groups[0]["lr"] for _ in range(1001)]
+    assert max(rates) == pytest.approx(0.5, rel=1e-3)
+
+
+def test_a_flag_that_would_have_no_effect_is_refused():
     with pytest.raises(DSQuantError, match="--bits needs a DSQuant optimizer"):
-        override({"optimizer": {"type": "AdamW"}}, lr=None, bits=4)
+        for_training({"optimizer": {"type": "AdamW"}}, bits=4)
+    with pytest.raises(DSQuantError, match="--lr has no effect"):
+        for_training({"scheduler": {"type": "LRRangeTest"}}, lr=1)
 
 
 @pytest.mark.parametrize(

@@ -159,7 +159,7 @@ def test_wrong_input_ends_a_command_with_one_line(command, tmp_path, model_folde
         ("fsdp2", "rank:", "r:", "unknown key 'r'"),
         ("fsdp2", "fsdp2", "fsdp1", "lora is for strategy fsdp2"),
         ("fsdp2", "int4", "int3", "weights: .*unknown format"),
-        ("zero3", '"lora"', '"LoRA"', 'Add a "lora" block'),
+        ("zero3", '"lora"', '"LoRA"', "Did you mean 'lora'"),
         ("zero3", '"rank": 16', '"rank": 0', "rank=0"),
         ("zero3", '"rank": 16', '"rank": 8', r"pip install 'dsquant\[lora\]'"),
     ],
