@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dsquant import observers
+from dsquant import hf, observers
 from dsquant.errors import DSQuantError
 from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion
 from dsquant.optim.groups import parameter_groups
@@ -15,6 +15,7 @@ from dsquant.weights.fp_quant import FPQuantConfig, FPQuantLinear, to_fp_quant
 if TYPE_CHECKING:
     from dsquant.hf.loading import load_model
     from dsquant.hf.saving import save_model
+    from dsquant.hf.trainer import trainer_optimizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,9 +37,16 @@ __all__ = [
     "quantize_weights",
     "save_model",
     "to_fp_quant",
+    "trainer_optimizer",
 ]
 
-_NEEDS_TRANSFORMERS = {"load_model": "dsquant.hf.loading", "save_model": "dsquant.hf.saving"}
+_NEEDS_TRANSFORMERS = {
+    "load_model": "dsquant.hf.loading",
+    "save_model": "dsquant.hf.saving",
+    "trainer_optimizer": "dsquant.hf.trainer",
+}
+
+hf.join_when_imported()
 
 
 def __getattr__(name: str) -> Any:

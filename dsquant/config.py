@@ -38,6 +38,8 @@ Integer = Annotated[int, BeforeValidator(_number)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Beta = Annotated[Real, Field(ge=0, lt=1)]
 Steps = Annotated[Integer, Field(gt=0)]
+Bits = Annotated[Literal[4, 8, 32], BeforeValidator(_bits)]
+MasterBits = Annotated[Literal[16, 24, 32], BeforeValidator(_bits)]
 
 
 class OptimizerSettings(BaseModel):
@@ -47,10 +49,10 @@ class OptimizerSettings(BaseModel):
 
     lr: NonNegative
     weight_decay: NonNegative
-    bits: Annotated[Literal[4, 8, 32], BeforeValidator(_bits)]
+    bits: Bits
     seed: Integer
     maximize: bool
-    master_bits: Annotated[Literal[16, 24, 32], BeforeValidator(_bits)] = 16
+    master_bits: MasterBits = 16
 
     @property
     def grad_sign(self) -> float:

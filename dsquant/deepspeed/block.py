@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from dsquant.config import Integer, Steps, parse, refuse_near_miss, unknown_name
 from dsquant.errors import ConfigError
+from dsquant.optim.standin import Request, read_request
 from dsquant.weights.settings import WeightSettings, read_weight_settings
 
 _KEYS = ("optimizer", "weights")
@@ -25,19 +26,29 @@ class _DeepSpeedBlock(BaseModel):
     post_init_quant: dict[str, Any] = {}
 
 
-def read_weights(config: Mapping[str, Any]) -> WeightSettings | None:
-    """The checked "weights" of the "dsquant" block, if there are any."""
+def _read_block(config: Mapping[str, Any]) -> Mapping[str, Any]:
     for key in config:
         refuse_near_miss(key, ["dsquant"], "the DeepSpeed config")
     block = _mapping(config.get("dsquant", {}), '"dsquant"')
     for key in block:
+        if key in Request.model_fields:
+            raise ConfigError(f'dsquant.{key} belongs inside "dsquant": {{"optimizer": ...}}')
         if key not in _KEYS:
             raise unknown_name("key", key, _KEYS, '"dsquant"')
-    if "optimizer" in block:
-        raise ConfigError(
-            'this version reads no "dsquant" block for the "optimizer". Name the optimizer '
-            'instead: "optimizer": {"type": "DSQuantAdamW", "params": {"bits": 8}}'
-        )
+    return block
+
+
+def read_optimizer(config: Mapping[str, Any]) -> Request | None:
+    """The checked "optimizer" of the "dsquant" block, if there is one."""
+    block, where = _read_block(config), "dsquant.optimizer"
+    if "optimizer" not in block:
+        return None
+    return read_request(_mapping(block["optimizer"], where), where)
+
+
+def read_weights(config: Mapping[str, Any]) -> WeightSettings | None:
+    """The checked "weights" of the "dsquant" block, if there are any."""
+    block = _read_block(config)
     if "weights" not in block:
         return None
     if read_initialization(config) or read_post_init(config):

@@ -2,21 +2,24 @@
 
 import contextlib
 import functools
+import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 import torch
 
 from dsquant import integrity, kernels, log
-from dsquant.deepspeed import internals, swapped_checkpoints, universal_guard
+from dsquant.config import read_config
+from dsquant.deepspeed import block, internals, optimizers, swapped_checkpoints, universal_guard
 from dsquant.deepspeed.internals import copied_swap_folder, optimizer_offload
 from dsquant.deepspeed.internals.optimizer_offload import swapper_of
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
-from dsquant.optim import masters, named
+from dsquant.optim import masters, named, standin
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 from dsquant.optim.placement import place
@@ -27,6 +30,7 @@ Method = Callable[..., Any]
 @functools.cache
 def install() -> None:
     internals.check_version()
+    internals.wrap_config_readers(_read_config, _parse_config)
     internals.wrap("check", _check)
     internals.wrap("knows_name", _knows_name)
     internals.wrap("build_by_name", _build_by_name)
@@ -37,36 +41,70 @@ def install() -> None:
     optimizer_offload.install()
 
 
+def before_each_engine(callback: Callable[[Any], None]) -> None:
+    """The callback may still replace `engine.config`, to give it a "dsquant" block."""
+
+    def call_first(original: Method, engine: Any) -> None:
+        callback(engine)
+        original(engine)
+
+    internals.wrap("check", call_first)
+
+
+def _read_config(original: Method, source: Any) -> Any:
+    return original(_read(source))
+
+
+def _parse_config(original: Method, parsed: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    original(parsed, _read(config), *args, **kwargs)
+
+
+def _read(source: Any) -> Any:
+    return read_config(source) if isinstance(source, str | os.PathLike) else source
+
+
 def _named_in_config(engine: Any) -> bool:
     return named.is_ours(internals.parsed_config(engine).optimizer_name)
 
 
+def _built_from_config(engine: Any) -> Mapping[str, Any] | None:
+    """The "optimizer" block that we are to build, if any."""
+    return None if engine.client_optimizer else optimizers.block_to_build(engine.config)
+
+
 def _check(original: Method, engine: Any) -> None:
     """This runs before the engine casts, moves or partitions the model."""
+    request, client = block.read_optimizer(engine.config), engine.client_optimizer
     if _named_in_config(engine):
         _refuse_release(named.check(engine.config["optimizer"]))
-    client = engine.client_optimizer
-    _check_client(engine, client if isinstance(client, torch.optim.Optimizer) else None)
+    if _built_from_config(engine) or (client and (request or _named_in_config(engine))):
+        refuse_unsupported(engine)
+    elif request and deepspeed.comm.get_rank() == 0:
+        log.announce("this engine has no optimizer, so there is no state to quantize")
+    if isinstance(client, torch.optim.Optimizer):
+        _check_client(engine, client)
     original(engine)
 
 
-def _check_client(engine: Any, client: torch.optim.Optimizer | None) -> None:
-    if isinstance(client, QuantizedOptimizer) or _named_in_config(engine):
-        if client is not None and not isinstance(client, QuantizedOptimizer):
-            raise ConfigError(
-                f"the config names {engine.config['optimizer']['type']}, but the "
-                f"{type(client).__name__} passed to deepspeed.initialize would replace it and "
-                "leave the state unquantized. Remove one of the two."
-            )
+def _check_client(engine: Any, client: torch.optim.Optimizer) -> None:
+    request = block.read_optimizer(engine.config)
+    if isinstance(client, QuantizedOptimizer):
         makes_masters = engine.zero_optimization() or engine.get_data_types()[0] != torch.float32
-        if client is not None and any(client.state.values()) and makes_masters:
+        if any(client.state.values()) and makes_masters:
             raise ConfigError(
                 "the optimizer passed to deepspeed.initialize already has state, which DeepSpeed "
                 "would drop. Pass a new one, and resume with engine.load_checkpoint."
             )
-        if client is not None:
-            _refuse_release(client)
+        _refuse_release(client)
         refuse_unsupported(engine)
+    elif _named_in_config(engine):
+        raise ConfigError(
+            f"the config names {engine.config['optimizer']['type']}, but the "
+            f"{type(client).__name__} passed to deepspeed.initialize would replace it. "
+            "Remove one of the two."
+        )
+    if request:
+        standin.check(client, request, optimizers.COUNTERPARTS)
 
 
 def _refuse_release(optimizer: QuantizedOptimizer[Any]) -> None:
@@ -78,13 +116,15 @@ def _refuse_release(optimizer: QuantizedOptimizer[Any]) -> None:
 
 
 def _knows_name(original: Method, engine: Any, name: str) -> bool:
-    return named.is_ours(name) or original(engine, name)
+    return bool(_built_from_config(engine)) or original(engine, name)
 
 
 def _build_by_name(original: Method, engine: Any, parameters: Any) -> Any:
-    if not _named_in_config(engine):
+    if not (ours := _built_from_config(engine)):
         return original(engine, parameters)
-    optimizer = named.build(engine.config["optimizer"], parameters, engine.module)
+    optimizer = named.build(ours, parameters, engine.module)
+    if request := block.read_optimizer(engine.config):
+        standin.quantize(optimizer, request, engine.module)
     internals.vouch_for(engine, optimizer)
     return optimizer
 
@@ -93,6 +133,10 @@ def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None
     if callable(client) and not isinstance(client, torch.optim.Optimizer):
         client = client(parameters)
         _check_client(engine, client)
+    if client is not None and (request := block.read_optimizer(engine.config)):
+        scheduler = engine.client_lr_scheduler
+        scheduled = scheduler is not None and not callable(scheduler)
+        standin.quantize(client, request, engine.module, optimizers.COUNTERPARTS, scheduled)
     if isinstance(client, QuantizedOptimizer):
         internals.vouch_for(engine, client)
     original(engine, client, parameters)

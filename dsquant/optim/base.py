@@ -98,8 +98,6 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
                 place(param, self._moments, group["bits"], smallest=self._options.min_8bit_size)
                 if self._release:
                     release.check(param, name)
-        for param in group["params"]:
-            self._identity(param)
         if self._release:
             self._release.watch(len(self.param_groups), group["params"])
         self.param_groups.append(group)
@@ -121,8 +119,10 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         return config.parse(self._schema, {**group, "lr": lr}, where)
 
     def _identity(self, param: torch.Tensor) -> Identity:
+        """Given at first use, since accelerate swaps in the shards and must free the originals."""
         if param not in self._identities:
-            self._identities[param] = Identity(noise.digest(len(self._identities)))
+            for each in (*(p for group in self.param_groups for p in group["params"]), param):
+                self._identities.setdefault(each, Identity(noise.digest(len(self._identities))))
         return self._identities[param]
 
     def _adopt(self, param: torch.Tensor, position: tuple[int, ...], partitions: int) -> None:

@@ -58,7 +58,6 @@ MISTAKES = {
     "Did you mean 'DSQuantAdamW'": optimizer_block(type="DSQuantAdamWW"),
     "'parms'. Did you mean 'params'": optimizer_block(type="DSQuantAdamW", parms={}),
     'bits belongs inside "params"': optimizer_block(type="DSQuantAdamW", bits=4),
-    'no "dsquant" block': {**optimizer_block(type="AdamW"), "dsquant": {"optimizer": {"bits": 8}}},
 }
 
 

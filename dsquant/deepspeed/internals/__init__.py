@@ -45,6 +45,12 @@ def wrap(role: str, wrapper: Callable[..., Any]) -> None:
     route(DeepSpeedEngine, METHODS[role], wrapper)
 
 
+def wrap_config_readers(read: Callable[..., Any], parse: Callable[..., Any]) -> None:
+    """`initialize` reads a path through the first, and `zero.Init` through the second."""
+    route(deepspeed, "load_ds_config", read)
+    route(deepspeed.DeepSpeedConfig, "__init__", parse)
+
+
 def parsed_config(engine: Any) -> Any:
     return engine._config
 
