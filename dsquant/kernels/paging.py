@@ -33,10 +33,13 @@ def stream(device: torch.device, jobs: Iterable[Job], update: Callable[[list[Job
     runtime, streams = torch.get_device_module(device), _streams(device)
     for side in streams:
         side.wait_stream(runtime.current_stream(device))
-    for side, chunk in zip(itertools.cycle(streams), _chunks(jobs), strict=False):
-        with runtime.stream(side), Staged() as staged:
-            update([staged.add(job, region, move_state=True) for job, region in chunk])
-    runtime.synchronize(device)
+    try:
+        for side, chunk in zip(itertools.cycle(streams), _chunks(jobs), strict=False):
+            with runtime.stream(side), Staged() as staged:
+                update([staged.add(job, region, move_state=True) for job, region in chunk])
+    finally:
+        for side in streams if device.type != "cpu" else ():
+            side.synchronize()
 
 
 def _chunks(jobs: Iterable[Job]) -> Iterator[list[tuple[Job, Region]]]:

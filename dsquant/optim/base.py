@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from dsquant import config, kernels
-from dsquant.errors import CheckpointError, ConfigError
+from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.kernels import noise
 from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment, Rule, Scalars
@@ -101,6 +101,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         if self._release:
             self._release.watch(len(self.param_groups), group["params"])
         self.param_groups.append(group)
+        release.take_over(group["params"], self._release)
 
     def _checked(self, group: State, where: str) -> State:
         """The group's settings, validated. Keys that schedulers and engines add are let be."""
@@ -148,7 +149,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     # The step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient. An error leaves all of them as they were."""
+        """Update every parameter that has a gradient. A refusal leaves all of them as they were."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -165,6 +166,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     @torch._disable_dynamo  # the kernels take addresses, which cannot be traced
     @torch.no_grad()
     def _update(self, batches: Mapping[Settings, list[torch.Tensor]]) -> None:
+        checks.refuse_graph_capture()
         runs, stepped = [], []
         for settings, params in batches.items():
             grads = list(map(operator.attrgetter("grad"), params))
@@ -174,8 +176,14 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             if params:
                 runs.append(self._plan(settings, params, grads))
                 stepped += params
-        for run in runs:
-            run()
+        try:
+            for run in runs:
+                run()
+        except Exception as error:  # under its own type, running out of memory would be retried
+            raise DSQuantError(
+                f"the step failed part-way, with {type(error).__name__}: {error}. Some weights "
+                "may be a step ahead of the others, so go on from a checkpoint."
+            ) from error
         # Autograd must see the write, as it does for any in-place operator.
         torch.autograd.graph.increment_version(stepped)
 

@@ -61,4 +61,17 @@ def local_gradient(param: torch.Tensor, name: Name) -> torch.Tensor:
             f"{name} is {tuple(weight.shape)} on {weight.device}, and its gradient "
             f"{tuple(grad.shape)} on {grad.device}"
         )
+    if weight.numel() and not (weight.untyped_storage().size() and grad.untyped_storage().size()):
+        raise DSQuantError(
+            f"the memory of {name}, or of its gradient, has been freed. Under FSDP, give the "
+            "optimizer the sharded parameters: make it after wrapping the model."
+        )
     return grad.resolve_neg()
+
+
+def refuse_graph_capture() -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise UnsupportedError(
+            "step() cannot be captured in a CUDA graph: every replay would repeat this step's "
+            "rate, bias correction and rounding noise. Call it outside the graph."
+        )

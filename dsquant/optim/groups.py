@@ -1,5 +1,6 @@
 """The usual parameter groups of a model."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,8 +35,8 @@ def split_groups(
     if any(getattr(param, "_is_flat_param", False) for _, _, param in owned):
         raise ConfigError("parameter groups under FSDP1 need use_orig_params=True")
     small = {param for name, module, param in owned if _is_norm_or_bias(name, module, param)}
-    wide = small | _named(owned, float32, "float32")
-    undecayed = small | _named(owned, no_decay, "no_decay")
+    wide = small | matching_parameters(model, float32, "float32")
+    undecayed = small | matching_parameters(model, no_decay, "no_decay")
 
     given = list(params)
     groups = []
@@ -65,20 +66,18 @@ def _owned(model: nn.Module) -> Iterable[tuple[str, nn.Module, torch.Tensor]]:
 
 
 def _is_norm_or_bias(name: str, module: nn.Module, param: torch.Tensor) -> bool:
-    if name.endswith("bias") or "Norm" in type(module).__name__:
+    if name.endswith("bias") or re.search(r"Norm(\dd|Gated)?$", type(module).__name__):
         return True
     # FSDP1 and ZeRO-3 show every parameter as a vector.
     return not flattened.is_flattened(param) and len(getattr(param, "ds_shape", param.shape)) < 2
 
 
-def _named(
-    owned: list[tuple[str, nn.Module, torch.Tensor]], patterns: Patterns, argument: str
-) -> set[torch.Tensor]:
-    params = {name: param for name, _, param in owned}
+def matching_parameters(model: nn.Module, patterns: Patterns, argument: str) -> set[torch.Tensor]:
+    params = {name: param for name, _, param in _owned(model)}
     classes: dict[str, set[torch.Tensor]] = {}
-    for _, module, param in owned:
+    for module in model.modules():
         for base in type(module).__mro__:
-            classes.setdefault(base.__name__, set()).add(param)
+            classes.setdefault(base.__name__, set()).update(module.parameters())
     found: set[torch.Tensor] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if isinstance(pattern, str) and pattern in classes:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsquant.errors import UnsupportedError
 from dsquant.optim import flattened
@@ -18,8 +19,10 @@ _CANNOT = (
     "gradient_release=True has updated this parameter in the backward pass and freed its gradient. "
     "So it cannot honour what needs the gradient later: clipping by the global norm, a GradScaler, "
     "or a second backward pass before step(), as in gradient accumulation or when reentrant "
-    "checkpoints share a parameter. Remove that, or gradient_release."
+    "checkpoints share a parameter. Remove that, or gradient_release, and start again from the "
+    "weights before this step."
 )
+_WATCHERS = WeakIdKeyDictionary()  # a parameter to the `Release` that may update it
 
 
 class ReleasedGradient(torch.Tensor):
@@ -55,6 +58,13 @@ def check(param: torch.Tensor, name: str) -> None:
         )
 
 
+def take_over(params: list[torch.Tensor], successor: "Release | None") -> None:
+    """An earlier optimizer may live on, in a scheduler, and would go on updating the weights."""
+    for param in params:
+        if param in _WATCHERS and _WATCHERS[param]() is not successor:
+            del _WATCHERS[param]
+
+
 class Release:
     def __init__(self, optimizer: "QuantizedOptimizer[Any]") -> None:
         self._optimizer = weakref.ref(optimizer)  # the parameters must not keep its state alive
@@ -69,10 +79,11 @@ class Release:
                     lambda param, index=index: self._update(param, number, index)
                 )
                 self._handles.append(handle)
+                _WATCHERS[param] = weakref.ref(self)
 
     def _update(self, param: torch.Tensor, number: int, index: int) -> None:
         optimizer, grad = self._optimizer(), param.grad
-        if optimizer is None or grad is None:
+        if optimizer is None or grad is None or _WATCHERS.get(param) != weakref.ref(self):
             return
         if param in self._updated or is_released(grad):
             raise UnsupportedError(_CANNOT)

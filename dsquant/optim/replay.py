@@ -89,6 +89,7 @@ class Replay:
             *(list(map(fact, both)) for fact in _PROPERTIES + _LAYOUT),
             list(map(Tensor.data_ptr, itertools.chain(weights, plain, parts))),
             list(map(operator.attrgetter("nbytes"), plain)),
+            list(map(bool, map(Tensor.data_ptr, both[len(weights) :]))),  # or it was freed
             list(map(_placements, self._sharded(grads))),
         ]
 

@@ -15,6 +15,7 @@ from dsquant.optim.options import DEFAULT_BITS
 class SGD(QuantizedOptimizer[SGDSettings]):
     """`torch.optim.SGD` with its momentum in `bits` bits: 4, 8 or 32, also per group.
 
+    Its momentum defaults to 0.9, since without any there is no state to quantize.
     `options` are those of every dsquant optimizer.
     """
 

@@ -56,6 +56,20 @@ def test_float32_weights_go_in_and_out(ranks, stage, dtype, master_bits):
     assert_identical(*ranks(2).run(in_and_out, stage, dtype, master_bits))
 
 
+def without_a_master(stage):
+    from dsquant.deepspeed import fp32_state_dict, load_fp32_state_dict
+
+    model = torch.nn.Sequential(torch.nn.Linear(9, 9), torch.nn.Linear(9, 9))
+    engine = start(make_config(stage), model=model, groups=list(model[1].parameters()))
+    load_fp32_state_dict(engine, weights := fp32_state_dict(engine))
+    return sorted(weights)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_parameter_outside_the_optimizer_has_no_master_weight(ranks, stage):
+    assert ranks(2).run(without_a_master, stage)[0] == ["1.bias", "1.weight"]
+
+
 def grouped(stage):
     from deepspeed.utils import safe_get_full_optimizer_state
 

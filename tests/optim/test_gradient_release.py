@@ -122,3 +122,13 @@ def test_the_hooks_go_with_the_optimizer():
     gc.collect()
     model().backward()
     assert model.head.bias.grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("release", [True, False])
+def test_a_later_optimizer_takes_the_parameters_over(release):
+    runs = []
+    for model, _earlier in (released(), (Network(), None)):
+        optimizer = dsquant.SGD(model.parameters(), gradient_release=release)
+        fit(model, optimizer, range(2))
+        runs.append(snapshot(optimizer))
+    assert_identical(*runs)

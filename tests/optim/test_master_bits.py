@@ -43,8 +43,8 @@ def test_any_float_splits_into_its_nearest_weight_and_joins_again(dtype, bits, s
 
 
 @each_dtype
-def test_32_bits_follow_a_float32_run_and_24_bits_come_close(device, dtype):
-    steps = range(2 if dsquant.kernels.backend_for(device).NAME == "triton" else 30)
+def test_32_bits_follow_a_float32_run_and_24_bits_come_close(dtype):
+    steps, device = range(30), "cuda" if torch.cuda.is_available() else "cpu"
     results = {}
     for its_dtype, master_bits in ((torch.float32, 16), (dtype, 32), (dtype, 24), (dtype, 16)):
         model = network(its_dtype).to(device)

@@ -154,3 +154,16 @@ def test_a_config_splits_the_groups_that_it_is_given(gpt2):
 def test_wrong_groups_in_a_config_are_named(gpt2, groups, message):
     with pytest.raises(DSQuantError, match=message):
         named.build({"type": "DSQuantSGD", "params": {"groups": groups}}, gpt2.parameters(), gpt2)
+
+
+def test_a_class_covers_its_children_and_a_head_is_no_norm():
+    class NormHead(torch.nn.Linear):
+        pass
+
+    model = torch.nn.Sequential(
+        torch.nn.MultiheadAttention(8, 1, bias=False), NormHead(8, 8, bias=False)
+    )
+    assert roles(model, dsquant.parameter_groups(model, float32="MultiheadAttention")) == {
+        (None, 32): ["0.in_proj_weight", "0.out_proj.weight"],
+        (None, None): ["1.weight"],
+    }

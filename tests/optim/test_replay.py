@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dsquant
-from tests.support import assert_identical, backend, parameters, snapshot
+from dsquant.kernels import staging
+from tests.support import assert_identical, backend, parameters, snapshot, train
 
 SHAPES = [(40, 128), (4100,), (9, 3), (0,)]
 
@@ -141,3 +142,42 @@ def test_later_steps_build_no_jobs_and_keep_nothing_alive(monkeypatch):
     state.clear()
     gc.collect()
     assert [ref() for ref in held] == [None] * 3
+
+
+def stepped_twice(*dtypes):
+    params = [param for dtype in dtypes for param in parameters((5000,), dtype=dtype)]
+    optimizer = dsquant.AdamW(params)
+    train(optimizer, range(2))
+    return optimizer, params
+
+
+@pytest.mark.parametrize("part", ["data", "grad"])
+def test_freed_memory_is_refused(part):
+    optimizer, (param,) = stepped_twice(torch.float32)
+    storage = getattr(param, part).untyped_storage()
+    storage.resize_(0)
+    try:
+        with pytest.raises(dsquant.DSQuantError, match="parameter 0 of group 0.* has been freed"):
+            optimizer.step()
+    finally:
+        storage.resize_(4 * 5000)  # a failure's report would read it
+
+
+def test_a_step_is_not_captured_in_a_cuda_graph(monkeypatch):
+    optimizer, _ = stepped_twice(torch.float32)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(dsquant.DSQuantError, match="CUDA graph"):
+        optimizer.step()
+
+
+def test_a_step_that_fails_part_way_does_not_invite_a_retry(monkeypatch):
+    optimizer, params = stepped_twice(torch.float32, torch.bfloat16)
+    params[1].grad = torch.ones(10000, dtype=torch.bfloat16)[::2]  # needs a buffer
+
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(staging, "gather", out_of_memory)
+    with pytest.raises(dsquant.DSQuantError, match="part-way, with OutOfMemoryError: no room"):
+        optimizer.step()

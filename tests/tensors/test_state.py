@@ -201,7 +201,13 @@ def test_pinning_pins_codes_and_scales():
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_torch_compile_traces_through(compiler):
+def test_torch_compile_traces_through(compiler, monkeypatch):
+    from torch._inductor import config
+
+    # Inductor's vector headers take minutes to compile.
+    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
+    monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
+
     def average(state, grad):
         mean = state.lerp(grad, 0.5)
         state.copy_(mean)

@@ -30,13 +30,12 @@ def fp32_state_dict(engine: Any) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def load_fp32_state_dict(engine: Any, state_dict: Mapping[str, torch.Tensor]) -> None:
     """Set the trained parameters and their master weights. Every rank passes the same whole."""
-    trained = _trained(engine)
+    bits, trained = _prepare(engine), _trained(engine)
     for name, param in trained.items():
         shape = tuple(getattr(param, "ds_shape", param.shape))
         found = tuple(state_dict[name].shape) if name in state_dict else "missing"
         if found != shape:
             raise CheckpointError(f"{name} should have shape {shape}, and is {found}")
-    bits = _prepare(engine)
     for name, param in trained.items():
         weight = state_dict[name].to(engine.device)
         if bits:
@@ -48,8 +47,13 @@ def load_fp32_state_dict(engine: Any, state_dict: Mapping[str, torch.Tensor]) ->
 
 
 def _trained(engine: Any) -> dict[str, Any]:
+    """A parameter in none of the optimizer's groups has no master weight."""
+    zero = engine.optimizer
+    names = ("fp16_groups", "bit16_groups", "bf16_groups")  # stage 3; 1 and 2; BF16_Optimizer
+    groups = next(getattr(zero, name) for name in names if hasattr(zero, name))
+    owned = {param for group in groups for param in group}
     named = engine.module.named_parameters(remove_duplicate=False)
-    return {name: param for name, param in named if param.requires_grad}
+    return {name: param for name, param in named if param in owned}
 
 
 def _prepare(engine: Any) -> int | None:

@@ -21,6 +21,8 @@ _TILE_ELEMENTS = 2048
 # Multiply-adds are fused only where the source says so. The compiler's own choice could differ
 # between the wide and the narrow form of a program, and results would depend on the sharding.
 OPTIONS = {"enable_fp_fusion": False}
+# Room for three programs on a multiprocessor. Left alone, ptxas spills to make room for more.
+_REGISTERS = {} if torch.version.hip else {"maxnreg": 168}
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -36,6 +38,7 @@ def update_constants(variant: Variant) -> dict[str, Any]:
         "CORRECTION": {16: None, 24: tl.int8, 32: tl.int16}[variant.master_bits],
         "CODECS": tuple(map(codecs.constant, variant.codecs)),
         **tile_constants(variant.block_size),
+        **_REGISTERS,
     }
 
 
