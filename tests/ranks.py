@@ -13,8 +13,6 @@ import warnings
 import pytest
 
 TIMEOUT = 180
-# Imported once for all ranks. None of these starts a thread or opens a device.
-PRELOADED = ["dsquant", "pytest", "torch._dynamo", "torch.distributed.checkpoint.state_dict"]
 
 
 def free_port():
@@ -52,7 +50,7 @@ class RankPool:
 
     def _start(self):
         context, port = multiprocessing.get_context("forkserver"), free_port()
-        context.set_forkserver_preload(PRELOADED)
+        context.set_forkserver_preload(["tests.preloaded"])
         for rank in range(self.count):
             ours, theirs = context.Pipe()
             process = context.Process(

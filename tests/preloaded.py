@@ -1,0 +1,14 @@
+"""Imported once, by the process that forks the ranks. None of this starts a thread."""
+
+import importlib
+import os
+
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+for name in (
+    "dsquant",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(name)
