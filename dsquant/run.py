@@ -20,6 +20,7 @@ from dsquant.hf import accelerator
 from dsquant.optim import standin
 from dsquant.optim.base import QuantizedOptimizer
 
+_RANK_FLAGS = ("--local_rank", "--local-rank")
 _ADVICE = (
     'Add "dsquant": {"optimizer": {"bits": 8}} to the DeepSpeed config, or give dsquant.run '
     "--bits 8, which also reaches the optimizers of Trainer and accelerate under FSDP."
@@ -68,7 +69,8 @@ def _parser() -> argparse.ArgumentParser:
         "--bits", type=int, choices=(4, 8, 32), help="quantize the optimizer without a block"
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    for flag in _RANK_FLAGS:
+        parser.add_argument(flag, dest=flag, help=argparse.SUPPRESS)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -93,8 +95,7 @@ def main() -> None:
     if not options.is_module and not os.path.exists(target):
         parser.error(f"there is no script {target}")
     # A launcher puts the rank right after the module's name, where the script expects it too.
-    ours = sys.argv[1 : -len(options.command)]
-    rank = [word for word in ours if word.startswith(("--local_rank=", "--local-rank="))]
+    rank = [f"{flag}={value}" for flag in _RANK_FLAGS if (value := getattr(options, flag))]
     sys.argv = [target, *rank, *arguments]
 
     watch = _Watch(options.bits)

@@ -17,6 +17,7 @@ from dsquant.deepspeed import block, internals, optimizers, swapped_checkpoints,
 from dsquant.deepspeed.internals import copied_swap_folder, optimizer_offload
 from dsquant.deepspeed.internals.optimizer_offload import swapper_of
 from dsquant.deepspeed.internals.patching import on_every_rank
+from dsquant.deepspeed.misspellings import refuse_misspelt_keys
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.optim import masters, named, standin
@@ -56,7 +57,10 @@ def _read_config(original: Method, source: Any) -> Any:
 
 
 def _parse_config(original: Method, parsed: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-    original(parsed, _read(config), *args, **kwargs)
+    config = _read(config)
+    if isinstance(config, Mapping) and standin.is_asked_for(config):
+        refuse_misspelt_keys(config, "the DeepSpeed config")
+    original(parsed, config, *args, **kwargs)
 
 
 def _read(source: Any) -> Any:

@@ -11,7 +11,7 @@ import wrapt
 from dsquant import log
 from dsquant.config import read_config, refuse_near_miss
 from dsquant.hf import launch_config
-from dsquant.optim import named, standin
+from dsquant.optim import standin
 from dsquant.optim.base import QuantizedOptimizer
 
 Method = Callable[..., Any]
@@ -62,7 +62,7 @@ def _read(original: Method, instance: Any, args: Any, kwargs: Any) -> None:
 def _join_deepspeed_if_named(config: Mapping[str, Any]) -> None:
     for key in config:
         refuse_near_miss(key, ["dsquant"], "the DeepSpeed config")
-    if "dsquant" in config or named.is_ours((config.get("optimizer") or {}).get("type")):
+    if standin.is_asked_for(config):
         # A mistake shows now, before the model is loaded.
         importlib.import_module("dsquant.deepspeed.block").read_optimizer(config)
 

@@ -7,7 +7,7 @@ import wrapt
 
 from dsquant import log
 from dsquant.errors import ConfigError
-from dsquant.optim import named
+from dsquant.optim import named, standin
 
 
 def install(integration: Any) -> None:
@@ -25,7 +25,7 @@ def _split(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
             'Trainer ignores optimizer_cls_and_kwargs if the DeepSpeed config has an "optimizer". '
             'Remove one of the two; "dsquant": {"optimizer": {"bits": 8}} quantizes the config\'s.'
         )
-    if "dsquant" in config or named.is_ours(config["optimizer"].get("type")):
+    if standin.is_asked_for(config):
         optimizer.params = _groups(trainer, config, optimizer.params)
     return optimizer, scheduler
 

@@ -1,6 +1,5 @@
 """Quantizing the optimizer that transformers' Trainer makes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from dsquant.optim import standin
 
 def trainer_optimizer(
     args: TrainingArguments, model: torch.nn.Module | None = None, **settings: Any
-) -> tuple[Callable[..., torch.optim.Optimizer], dict[str, Any]]:
+) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     """For Trainer's `optimizer_cls_and_kwargs`: the optimizer that `args` describes, quantized.
 
     `settings` are the keys of a "dsquant" block's "optimizer". Only `float32` needs the model.
@@ -20,12 +19,21 @@ def trainer_optimizer(
     request = standin.read_request(settings, "trainer_optimizer")
     if request.float32 and model is None:
         raise ConfigError("trainer_optimizer: float32 names modules, so pass the model too")
+    return _Maker, {"args": args, "request": request, "module": model}
 
-    def build(groups: list[dict[str, Any]], **changes: Any) -> torch.optim.Optimizer:
-        cls, arguments = Trainer.get_optimizer_cls_and_kwargs(args, model)
-        standin.require_known(cls)
-        optimizer: torch.optim.Optimizer = cls(groups, **arguments | changes)
-        standin.quantize(optimizer, request, model)
+
+class _Maker(torch.optim.Optimizer):
+    """Trainer hands its groups only to a subclass of Optimizer. `args` are read as late as this."""
+
+    def __new__(
+        cls,
+        groups: list[dict[str, Any]],
+        args: TrainingArguments,
+        request: standin.Request,
+        module: Any,
+    ) -> Any:
+        theirs, arguments = Trainer.get_optimizer_cls_and_kwargs(args, module)
+        standin.require_known(theirs)
+        optimizer = theirs(groups, **arguments)
+        standin.quantize(optimizer, request, module)
         return optimizer
-
-    return build, {}

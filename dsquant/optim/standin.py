@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 
 from dsquant import config
 from dsquant.errors import ConfigError, UnsupportedError
-from dsquant.optim import groups
+from dsquant.optim import groups, named
 from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.sgd import SGD
@@ -71,6 +71,13 @@ def read_request(values: Mapping[str, Any], where: str) -> Request:
     request = config.parse(Request, values, where)
     config.parse(config.OptimizerOptions, request.arguments, where)
     return request
+
+
+def is_asked_for(deepspeed_config: Mapping[str, Any]) -> bool:
+    """Whether the config has a "dsquant" block, or names one of our optimizers."""
+    optimizer = deepspeed_config.get("optimizer")
+    name = optimizer.get("type") if isinstance(optimizer, Mapping) else None
+    return "dsquant" in deepspeed_config or named.is_ours(name)
 
 
 def with_bits(deepspeed_config: Mapping[str, Any], bits: int) -> dict[str, Any]:

@@ -29,6 +29,12 @@ from tests.support import assert_identical
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def ranks(nvme_ranks):
+    """Those have imported DeepSpeed already."""
+    return nvme_ranks
+
+
 def job(stage=2, name=None, params=None, block=None, **arguments):
     config = make_config(stage, name=None, **arguments)
     config["scheduler"]["params"]["warmup_max_lr"] = 0.01
@@ -256,6 +262,8 @@ MISTAKES = {
     ),
     "dsquant.optimizer: bits=16": job(2, "AdamW", block={"bits": 16}),
     "dsquant.bits belongs inside": {**job(2, "AdamW"), "dsquant": {"bits": 8}},
+    "Did you mean 'overlap_comm'": job(2, "AdamW", block={}, zero={"overlap_com": True}),
+    "Did you mean 'gradient_clipping'": {**job(2, "AdamW", block={}), "gradient_cliping": 1},
     "should be an object": job(2, "AdamW", block=8),
     "elastic_checkpoint": job(2, "AdamW", block={}, zero={"elastic_checkpoint": True}),
 }
