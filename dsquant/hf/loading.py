@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dsquant.config import matching
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.hf import fp_quant, skeleton
 from dsquant.hf.files import Files, checksum, locate
@@ -20,7 +21,7 @@ from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import replace_weight
 from dsquant.weights.quantize import plan_weights, quantize_chosen
 from dsquant.weights.ranges import ObserverLike, RangeChooser
-from dsquant.weights.selection import Patterns
+from dsquant.weights.selection import Patterns, announce_out_of_reach, candidate_layers
 
 Place = Callable[[nn.Module, str, nn.Parameter], None]
 
@@ -89,6 +90,8 @@ def load_model(
         loading.release()
         loading = begin()
     loading.fill(device, choose, place)
+    if loading.packings:
+        announce_out_of_reach(loading.model)
     return loading.model
 
 
@@ -222,6 +225,13 @@ class _Loading:
 
     def _plan(self, format: str, request: _Request) -> None:
         saved = {id(self._tensor(name)): p for name, p in self._stored.packings.items()}
+        layers = dict(candidate_layers(self.model))
+        for name in sorted(matching(layers, request.exclude or (), "exclude")):
+            if packed := saved.get(id(layers[name].weight)):
+                raise ConfigError(
+                    f"{name} was saved as {packed.format}, so it cannot be excluded. Load the "
+                    "unquantized model."
+                )
         group_size = request.group_size
         if group_size is None:  # the format's own might not fit this model
             alike = (packing for packing in saved.values() if packing.format == format)

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import safetensors.torch
 import torch
@@ -84,13 +84,24 @@ def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
 
 def _require_loadable(model: Any, config: Any) -> None:
     """Say so now, and not when the only copy turns out to be of no use."""
-    ours = model.state_dict().keys()
-    rebuilt = fp_quant.state_keys(skeleton.build(config, model.dtype, type(model)))
-    if strange := sorted(ours ^ rebuilt):
+
+    def refuse(difference: str, cure: str) -> NoReturn:
         raise UnsupportedError(
-            f"the model differs from what its config builds, in {strange[0]}, so it could not be "
-            "loaded again. Adapters must be unloaded or merged first."
+            f"the model differs from what its config builds, in {difference}, so it could not be "
+            f"loaded again. {cure}"
         )
+
+    ours, empty = model.state_dict(keep_vars=True), skeleton.build(config, model.dtype, type(model))
+    if strange := sorted(ours.keys() ^ fp_quant.state_keys(empty)):
+        refuse(strange[0], "Adapters must be unloaded or merged first.")
+    rebuilt = empty.state_dict(keep_vars=True)
+    for first, *others in skeleton.slots(model):
+        layout = layout_of(ours[first])
+        if (layout.packing.shape if layout else ours[first].shape) != rebuilt[first].shape:
+            refuse(f"the shape of {first}", "Give model.config the new size.")
+        for name in others:
+            if rebuilt[name] is not rebuilt[first]:
+                refuse(f"tying {name} to {first}", "Set tie_word_embeddings, or untie them.")
 
 
 @contextlib.contextmanager

@@ -20,6 +20,21 @@ def dequantize(op: OpOverload, weight: QuantizedWeight) -> torch.Tensor:
     return weight.dequantize()
 
 
+@implements(
+    *(aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default),
+    *(aten.mv.default, aten.addmv.default),
+)
+def multiply(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A module that multiplies by the weight itself gets the decoded values, and nothing more."""
+    for weight in args:
+        if isinstance(weight, QuantizedWeight) and getattr(weight.packing, "activations", False):
+            raise UnsupportedError(
+                f"{weight!r} has activations=True, and {op} would not round its inputs. That needs "
+                "torch.nn.functional.linear on the whole weight; exclude the layer."
+            )
+    return NotImplemented
+
+
 @implements(aten.copy_.default)
 def copy(
     op: OpOverload, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False

@@ -66,8 +66,8 @@ def replace_weight(
     return new
 
 
-def flatten_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Turn each `QuantizedWeight` into a carrier of `dtype`, one at a time."""
+def flatten_weights(model: nn.Module, dtype: torch.dtype | None) -> None:
+    """Turn each `QuantizedWeight` into a carrier of `dtype`, or of its own, one at a time."""
     holders = holders_of(model)
     for module in model.modules():
         if isinstance(weight := stored_weight(module), QuantizedWeight):
@@ -87,11 +87,22 @@ def _pack_incoming(
         if assigning and hasattr(given, "_local_tensor"):  # copy_ would quantize by itself
             state[key] = _packed_shard(given, packing, key)
     elif given.numel():  # ZeRO-3 saves an empty tensor in a partitioned weight's place
+        _refuse_other_half(given, held, packing, key)
         weight = _as_packed(given, packing, key, any_packing=assigning)
         if layout := layout_of(held):
             state[key] = to_carrier(weight, layout.dtype)
         else:
             state[key] = weight if isinstance(given, QuantizedWeight) else weight.to(held.dtype)
+
+
+def _refuse_other_half(given: torch.Tensor, held: torch.Tensor, packing: Packing, key: str) -> None:
+    """Flat weights from bfloat16 and float16 have one size, and either's scales look sound."""
+    halves = {given.dtype, packing.dtype} == {torch.bfloat16, torch.float16}
+    if given.dim() == 1 and halves and given.dtype != held.dtype:
+        raise CheckpointError(
+            f"{key} is flat {given.dtype}, and the layer was quantized from {packing.dtype}. "
+            "Quantize the two alike; if they were, pass the tensor viewed as torch.uint8."
+        )
 
 
 def _packed_shard(given: Any, packing: Packing, key: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.kernels.packing import Packing, Ranges, packing_for
@@ -15,6 +16,7 @@ from dsquant.weights.layers import holders_of, packing_of, replace_weight
 from dsquant.weights.ranges import ObserverLike, RangeChooser
 from dsquant.weights.selection import (
     Patterns,
+    announce_out_of_reach,
     input_dim,
     select_layers,
     stored_weight,
@@ -53,6 +55,7 @@ def quantize_weights(
     holders = holders_of(model)
     for name, new in packed.items():
         replace_weight(model, _plain_weight(name, layers[name]), new, holders)
+    announce_out_of_reach(model)
     return model
 
 
@@ -103,6 +106,11 @@ def layer_packing(
     """How to store the layer's `weight`, which may be on the meta device or partitioned."""
     shape = getattr(weight, "ds_shape", weight.shape)
     with naming(name):
+        if options.get("activations") and isinstance(layer, NonDynamicallyQuantizableLinear):
+            raise UnsupportedError(
+                "nn.MultiheadAttention multiplies by this weight itself, so activations=True would "
+                'be ignored. Pass exclude="out_proj".'
+            )
         return packing_for(
             format,
             shape,

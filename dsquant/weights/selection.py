@@ -1,11 +1,13 @@
-"""Which layers to quantize. Nothing here reads a weight's values or its shape."""
+"""Which layers to quantize. Nothing here reads a weight's values."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
 from dsquant.config import matching
 from dsquant.errors import UnsupportedError
+from dsquant.log import announce
 
 Patterns = str | Iterable[str] | None
 
@@ -83,6 +85,25 @@ def candidate_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         known = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
         if known and module not in adapters:
             yield name, module
+
+
+def announce_out_of_reach(model: nn.Module) -> None:
+    """Say so if most of the model is in no layer that can be quantized, as stacked experts are."""
+    reached = {id(stored_weight(layer)) for _, layer in candidate_layers(model)}
+    sizes, others = {}, []
+    for name, weight in model.named_parameters():
+        layout = getattr(weight, "dsquant_layout", None)
+        shape = layout.packing.shape if layout else getattr(weight, "ds_shape", weight.shape)
+        sizes[name] = math.prod(shape)
+        if id(weight) not in reached and len(shape) > 1:
+            others.append(name)
+    share = sum(sizes[name] for name in others) / max(1, sum(sizes.values()))
+    if share > 0.5:
+        largest = max(others, key=sizes.__getitem__)
+        announce(
+            f"{share:.0%} of the model stays unquantized, such as {largest}: only Linear, Conv1D "
+            "and Embedding layers can be quantized"
+        )
 
 
 def _ends(model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:

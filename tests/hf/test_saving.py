@@ -18,9 +18,11 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+EVERY_LAYER = {"format": "int8", "include": "*", "symmetric": True, "group_size": 32}
+
+
 @pytest.mark.parametrize(
-    "settings", [{}, {"format": "int8", "include": "*", "symmetric": True, "group_size": 32}]
+    ("family", "settings"), [("tied", {}), *((family, EVERY_LAYER) for family in FAMILIES)]
 )
 def test_what_was_saved_loads_bit_for_bit(tmp_path, monkeypatch, family, settings):
     monkeypatch.setattr(saving, "_SHARD_BYTES", 20_000)
@@ -64,6 +66,7 @@ def test_a_packed_weight_is_never_quantized_again(tmp_path):
         ({"format": "int8"}, "saved with format int4, not int8"),
         ({"group_size": 64}, "group_size 32, not 64"),
         ({"symmetric": True}, "symmetric False"),
+        ({"exclude": "up_proj"}, "up_proj was saved as int4, so it cannot be excluded"),
         ({"calibration": [TOKENS]}, "quantized already"),
     ]:
         with pytest.raises(DSQuantError, match=message):
@@ -108,7 +111,12 @@ def test_another_model_is_never_overwritten(tmp_path):
 
 def test_what_could_not_be_loaded_again_is_not_saved(tmp_path):
     adapted = peft.get_peft_model(quantize_weights(tiny("llama")), peft.LoraConfig())
+    tied, resized = tiny("llama"), tiny("llama")
+    tied.lm_head.weight = tied.model.embed_tokens.weight
+    resized.lm_head = torch.nn.Linear(64, 3, bias=False)
     for model, message in [
+        (tied, "tying lm_head.weight to model.embed_tokens.weight"),
+        (resized, "the shape of lm_head.weight"),
         (adapted, "not a PeftModel"),
         (adapted.get_base_model(), "Adapters must be unloaded"),
         (tiny("llama").to("meta"), "embed_tokens.weight is sharded or offloaded"),

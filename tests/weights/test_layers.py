@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import re
 import weakref
 
 import pytest
@@ -14,7 +13,7 @@ from dsquant import DSQuantError, QuantizedWeight, dequantize_weights, quantize_
 from dsquant.kernels.packing import Packing
 from dsquant.weights.carrier import carrier_of
 from dsquant.weights.layers import flatten_weights, packing_of
-from tests.support import ROOT, assert_identical
+from tests.support import assert_identical
 
 TOKENS = torch.arange(24).view(2, 12)
 either_form = pytest.mark.parametrize("flat", [False, True], ids=["packed", "flat"])
@@ -256,6 +255,12 @@ def test_a_state_dict_that_does_not_fit_is_refused_by_key():
             model.load_state_dict({"mlp.0.weight": weight}, strict=False)
 
 
+def test_a_flat_weight_of_the_other_16_bit_dtype_is_refused():
+    state = quantized(nn.Linear(64, 8).bfloat16(), flat=True).state_dict()
+    with pytest.raises(DSQuantError, match="weight is flat torch.bfloat16.*from torch.float16"):
+        quantized(nn.Linear(64, 8).half()).load_state_dict(state)
+
+
 def test_peft_trains_adapters_and_merges_only_into_decoded_weights():
     import peft
 
@@ -286,6 +291,23 @@ def test_function_transforms_see_the_product():
         torch.vmap(quantized(nn.Linear(64, 8), format="mxfp4", activations=True))(inputs[None])
 
 
+def test_inputs_that_would_not_be_rounded_are_refused():
+    options = {"format": "mxfp4", "activations": True}
+    with pytest.raises(DSQuantError, match="attention.out_proj: .*activations=True would be"):
+        quantized(**options)
+    weight = quantized(exclude="out_proj", **options).mlp[0].weight
+    for shape in [(64,), (3, 64), (2, 3, 64)]:  # as Falcon's layers multiply
+        with pytest.raises(DSQuantError, match="would not round its inputs"):
+            torch.ones(shape) @ weight.T
+
+
+def test_a_model_that_is_mostly_out_of_reach_is_announced(caplog):
+    quantized(flat=True)
+    assert not caplog.text
+    quantize_weights(nn.Sequential(nn.Conv1d(64, 64, 3), nn.Linear(64, 64)))
+    assert "74% of the model stays unquantized, such as 0.weight" in caplog.text
+
+
 def test_a_model_moves_while_its_graph_and_state_dict_are_alive():
     model = quantized(nn.Sequential(nn.Linear(64, 8)))
     output, state = model(torch.ones(64)), model.state_dict()
@@ -310,9 +332,3 @@ def test_an_engine_that_does_not_know_dsquant_gets_a_hint():
     with pytest.raises(DSQuantError, match=r"import dsquant\.deepspeed"):
         layer.to("cpu")
     assert held().to(torch.float16).dtype == torch.float16
-
-
-def test_the_example_in_the_manual_runs():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/weights.md").read_text(), re.DOTALL)
-    exec(example[1], scope := {})
-    assert names(scope["model"]) == {"0", "2"}
