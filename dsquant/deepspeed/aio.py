@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import sys
 import weakref
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -26,7 +27,9 @@ NEEDS_LIBAIO = (
 @functools.cache
 def is_available() -> bool:
     builder = AsyncIOBuilder()
-    return internals.is_installed(builder) or bool(builder.is_compatible(verbose=False))
+    # DeepSpeed's probe says no when sys.stderr has no descriptor, as in a notebook.
+    with contextlib.redirect_stderr(sys.__stderr__):
+        return internals.is_installed(builder) or bool(builder.is_compatible(verbose=False))
 
 
 @functools.cache

@@ -9,12 +9,19 @@ from typing import Any
 
 import torch
 from deepspeed.checkpoint.utils import torch_load_mmap
+from deepspeed.runtime.checkpoint_engine.decoupled_checkpoint_engine import (
+    DecoupledCheckpointEngine,
+)
+from deepspeed.runtime.checkpoint_engine.fast_checkpoint_engine import FastCheckpointEngine
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from dsquant.convert import torch_files
 from dsquant.deepspeed.internals import copied_swap_folder
 from dsquant.deepspeed.internals.patching import on_every_rank
-from dsquant.errors import SwapError
+from dsquant.errors import CheckpointError
+from dsquant.integrity import sync
+
+_WRITERS = FastCheckpointEngine, DecoupledCheckpointEngine  # which write torch.save's format
 
 
 class _Files(TorchCheckpointEngine):  # type: ignore[misc]
@@ -24,7 +31,7 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
         super().__init__()
         self._engine = engine
         self._staged: dict[Path, Path] = {}
-        self._error: SwapError | None = None
+        self._error: CheckpointError | None = None
 
     def save(self, state_dict: Any, path: str) -> None:
         staged = self._staged[Path(path)] = Path(f"{path}.partial")
@@ -34,7 +41,7 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:  # raised in commit, which every rank reaches
-            self._error = SwapError(
+            self._error = CheckpointError(
                 f"cannot write {path}: {error.strerror}. Earlier checkpoints are unchanged."
             )
 
@@ -44,6 +51,8 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
                 raise self._error
         for path, staged in self._staged.items():
             staged.replace(path)
+        for folder in {path.parent for path in self._staged}:  # before `latest` names them
+            sync(folder)
         return True
 
     def discard(self) -> None:
@@ -73,14 +82,14 @@ def _mapped(path: str, map_location: Any) -> Any:
 
 @contextlib.contextmanager
 def files_of(engine: Any) -> Iterator[None]:
-    """For the length of one save or load. A writer that the config asks for is let be."""
-    theirs = engine.checkpoint_engine
-    if type(theirs) is not TorchCheckpointEngine:
+    """For the length of one save or load. A writer that the config asks for does the saving."""
+    theirs, ours = engine.checkpoint_engine, _Files(engine)
+    with contextlib.ExitStack() as undo:
+        if type(theirs) is TorchCheckpointEngine:
+            engine.checkpoint_engine = ours
+            undo.callback(setattr, engine, "checkpoint_engine", theirs)
+            undo.callback(ours.discard)
+        elif isinstance(theirs, _WRITERS) and "load" not in vars(theirs):
+            theirs.load = ours.load
+            undo.callback(delattr, theirs, "load")
         yield
-        return
-    ours = engine.checkpoint_engine = _Files(engine)
-    try:
-        yield
-    finally:
-        engine.checkpoint_engine = theirs
-        ours.discard()

@@ -14,12 +14,22 @@ from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.errors import ConfigError
 from dsquant.kernels.packing import Packing
 from dsquant.optim.memory import format_bytes
-from dsquant.tensors import QuantizedWeight
 from dsquant.weights.carrier import layout_of, to_carrier
-from dsquant.weights.layers import packing_of, replace_weight, set_weight
+from dsquant.weights.layers import (
+    flatten_weights,
+    holders_of,
+    packing_of,
+    replace_weight,
+    set_weight,
+)
 from dsquant.weights.quantize import quantize_chosen
 from dsquant.weights.ranges import RangeChooser
-from dsquant.weights.selection import select_layers, stored_weight, tied_groups
+from dsquant.weights.selection import (
+    announce_out_of_reach,
+    select_layers,
+    stored_weight,
+    tied_groups,
+)
 from dsquant.weights.settings import WeightSettings
 
 Choice = dict[str, tuple[nn.Module, WeightSettings]]
@@ -42,18 +52,18 @@ def choose(model: nn.Module, config: Mapping[str, Any], trains: bool) -> Choice:
     by_key, everywhere = block.read_post_init(config), block.read_initialization(config)
     if not (by_key or everywhere):
         return {}
-    chosen = choose_by_substring(model, by_key or {"": everywhere}, trains)  # type: ignore[dict-item]
-    if not chosen and not has_packed(model):
-        log.announce("weight_quantization matches no frozen floating-point layer")
-    return chosen
+    return choose_by_substring(model, by_key or {"": everywhere}, trains)  # type: ignore[dict-item]
 
 
 def choose_by_substring(
     model: nn.Module, by_key: Mapping[str, WeightSettings], trains: bool
 ) -> Choice:
     """DeepSpeed's rule. Its own quantized layers, whose weights are flat, are passed over."""
-    chosen = {}
-    for name, layer in select_layers(model, "*", frozen_only=trains).items():
+    chosen, layers = {}, select_layers(model, "*", frozen_only=trains)
+    for key in by_key:
+        if not any(key in name for name in layers):
+            log.announce(f"weight_quantization: no frozen layer's name contains {key!r}")
+    for name, layer in layers.items():
         keys = [key for key in by_key if key in name]
         if len(keys) > 1:
             raise ConfigError(f"weight_quantization.post_init_quant: {name} matches each of {keys}")
@@ -74,6 +84,7 @@ def quantize(model: nn.Module, chosen: Choice, dtype: torch.dtype | None) -> Non
         for name, (layer, settings) in chosen.items():
             packings[name] = _checked_packing(name, layer, settings, dtype)
             choosers[name] = RangeChooser([packings[name]], settings.arguments()["observer"], False)
+    holders, registries = holders_of(model), partitions.external_registries(model)
     for name, (layer, _) in chosen.items():
         old, packing = _weight(layer), packings[name]
         values = partitions.whole_values(old).to(packing.dtype)
@@ -84,10 +95,10 @@ def quantize(model: nn.Module, chosen: Choice, dtype: torch.dtype | None) -> Non
             carrier = to_carrier(new)
             partitions.set_name(carrier, f"{name}.weight")
             partitions.partition_like(old, carrier)
-            replace_weight(model, old, carrier)
-            partitions.give_up(model, old, carrier)
+            replace_weight(model, old, carrier, holders)
+            partitions.give_up(old, carrier, registries)
         else:
-            replace_weight(model, old, new)
+            replace_weight(model, old, new, holders)
         old.requires_grad_(False)
 
 
@@ -114,11 +125,10 @@ def _checked_packing(
 
 def flatten(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Bytes viewed as the engine's dtype survive its casts, broadcasts and partitions."""
+    flatten_weights(model, dtype)
     for layer in model.modules():
         weight = stored_weight(layer)
-        if isinstance(weight, QuantizedWeight):
-            replace_weight(model, weight, to_carrier(weight, dtype))
-        elif weight is not None and (layout := layout_of(weight)):
+        if weight is not None and (layout := layout_of(weight)):
             set_weight(layer, weight)  # it may have come by tying, or from zero.Init
             if dtype not in (None, layout.dtype):
                 partitions.view_as(weight, dtype)
@@ -133,3 +143,4 @@ def announce(model: nn.Module) -> None:
         f"{len(layouts)} {formats} weights take {format_bytes(packed)} in all, against "
         f"{format_bytes(plain)} unquantized"
     )
+    announce_out_of_reach(model)

@@ -1,10 +1,11 @@
 """What Linear, Conv1D and Embedding call, on a packed weight. No decoded weight is kept."""
 
+import contextlib
 import math
 import sys
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,12 @@ from torch.nn import functional
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.kernels import traced
 from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight
+
+
+@contextlib.contextmanager
+def holding(weight: torch.Tensor) -> Iterator[None]:
+    """Where an engine that may have released `weight` fetches it for the backward pass."""
+    yield
 
 
 class _Product(torch.autograd.Function):
@@ -35,9 +42,10 @@ class _Product(torch.autograd.Function):
         for_inputs = None
         if ctx.needs_input_grad[0]:
             source, packing = ctx.source, ctx.packing
-            packed = isinstance(source, QuantizedWeight)
-            parts = source.parts if packed else packing.unflatten(source)
-            for_inputs = packing.input_gradient(grad, parts, ctx.input_dim)
+            with holding(source):
+                packed = isinstance(source, QuantizedWeight)
+                parts = source.parts if packed else packing.unflatten(source)
+                for_inputs = packing.input_gradient(grad, parts, ctx.input_dim)
         return for_inputs, grad.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
@@ -172,7 +180,7 @@ def cat(tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
 
 QuantizedWeight._functions.update(
     {
-        functional.linear: linear,
+        torch._C._nn.linear: linear,  # functional.linear, unless ZeRO-3 has replaced that name
         torch.addmm: addmm,
         functional.embedding: embedding,
         torch.Tensor.to: move,

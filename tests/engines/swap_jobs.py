@@ -47,9 +47,11 @@ class Network(nn.Module):
         return [{"params": params, "bits": b} for params, b in zip(members, bits, strict=True)]
 
 
-def make_config(folder=None, pipeline="both", dtype="bf16", name="AdamW", weights=False, **offload):
+def make_config(
+    folder=None, pipeline="both", dtype="bf16", name="AdamW", weights=False, params=None, **offload
+):
     """Offloaded to NVMe under `folder`, or without one to the CPU."""
-    config = deepspeed_jobs.make_config(3, dtype, offload=True, name=name)
+    config = deepspeed_jobs.make_config(3, dtype, offload=True, name=name, **params or {})
     zero = config["zero_optimization"]
     zero.update(sub_group_size=2**18, reduce_bucket_size=600_000)
     if dtype == "fp16":
@@ -64,6 +66,9 @@ def make_config(folder=None, pipeline="both", dtype="bf16", name="AdamW", weight
 
 
 def start(config, bits=(8, 8, 8), seed=1, ranks=None):
+    from deepspeed.runtime.swap_tensor import partitioned_param_swapper, utils
+
+    partitioned_param_swapper.MIN_AIO_BYTES = utils.MIN_AIO_BYTES  # other jobs lower it
     model = Network(seed, ranks or dist.get_world_size())
     return deepspeed_jobs.start(config, model=model, groups=model.groups(bits))
 

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import os
 import resource
 
@@ -83,6 +84,13 @@ def test_memory_that_cannot_be_locked_is_an_error_with_the_size():
         aio.require_lockable(4096, "ask for less")
         with pytest.raises(DSQuantError, match="need 1048576 bytes.*ulimit -l.*ask for less"):
             aio.require_lockable(2**20, "ask for less")
+
+
+def test_libaio_is_found_when_stderr_is_no_file(monkeypatch):
+    from dsquant.deepspeed import aio
+
+    monkeypatch.setattr("sys.stderr", io.StringIO())
+    assert aio.is_available.__wrapped__()
 
 
 def test_missing_headers_are_named(monkeypatch):

@@ -5,13 +5,18 @@ import copy
 import gc
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import dsquant
 from dsquant.tensors import QuantizedWeight
+from tests.nvme import needs_nvme
 
+NVME = pytest.param("nvme", marks=needs_nvme)
+BLOCK = {"weights": {"include": "*"}}
+INT4 = {"num_bits": 4, "group_size": 64, "group_dim": 1, "symmetric": False}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TOKENS = torch.arange(12).view(2, 6) * 7
 
@@ -98,6 +103,15 @@ def set_up():
 
 def start(model, config, **arguments):
     return set_up().initialize(model=model, config=copy.deepcopy(config), **arguments)[0]
+
+
+def lora_engine(config, format="int4", seed=0, **options):
+    torch.manual_seed(seed)
+    model = quantized("bf16", format, **options)
+    for weight in model.parameters():  # a base of its own for each seed
+        if hasattr(weight, "parts"):
+            weight.parts["codes"].add_(seed)
+    return start(with_lora(model), config)
 
 
 @contextlib.contextmanager

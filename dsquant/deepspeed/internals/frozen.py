@@ -1,5 +1,6 @@
 """Frozen and packed weights in DeepSpeed's checkpoints and consolidated saves."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
 from deepspeed.runtime.engine import DeepSpeedEngine
 
+from dsquant.deepspeed import swapped_checkpoints
 from dsquant.deepspeed.internals import partitions
 from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
 from dsquant.deepspeed.internals.swappers import is_swapped
-from dsquant.errors import CheckpointError, DSQuantError
+from dsquant.errors import CheckpointError
 from dsquant.kernels.packing import Packing
 
 KEY = "dsquant_weights"  # in a model file: each packed weight's name, with its Packing.to_dict()
@@ -22,7 +24,8 @@ def install() -> None:
     route(DeepSpeedEngine, "_get_param_fragment_func", _fragment)
     route(DeepSpeedEngine, "_restore_frozen_param_fragment", _restore_fragment)
     route(DeepSpeedEngine, "_common_checkpoint_state", _add_packings)
-    route(DeepSpeedEngine, "_save_checkpoint", _save_model_file)
+    route(DeepSpeedEngine, "save_checkpoint", _save)
+    route(DeepSpeedEngine, "_load_checkpoint", _load_model_file)
     route(DeepSpeedEngine, "load_module_state_dict", _check_packings)
     route(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", _consolidate)
     route(DeepSpeedEngine, "save_16bit_model", _save_16bit)
@@ -59,17 +62,20 @@ def _add_packings(original: Method, engine: Any, *args: Any, **kwargs: Any) -> A
     return state
 
 
-def _save_model_file(original: Method, engine: Any, folder: Any, tag: Any, **kwargs: Any) -> None:
+def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
     if not _packings(engine):
-        return original(engine, folder, tag, **kwargs)  # type: ignore[no-any-return]
+        return original(engine, *args, **kwargs)
     with on_every_rank(None):
-        try:
-            original(engine, folder, tag, **kwargs)
-        except DSQuantError:
-            raise
-        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-            path = engine._get_ckpt_name(folder, tag)
-            raise CheckpointError(f"cannot write {path}; is the disk full? {error}") from error
+        for param in filter(is_swapped, engine.module.parameters()):
+            partitions.local_values(param)  # which checks its file
+    with swapped_checkpoints.files_of(engine):
+        return original(engine, *args, **kwargs)
+
+
+def _load_model_file(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """It writes swap files, and one rank's disk may be full."""
+    with on_every_rank(None) if _packings(engine) else contextlib.nullcontext():
+        return original(engine, *args, **kwargs)
 
 
 def _check_packings(

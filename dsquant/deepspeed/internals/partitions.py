@@ -1,14 +1,17 @@
 """ZeRO-3's partitions, for flat parameters whose elements are packed bytes and not numbers."""
 
+import contextlib
 import functools
 import gc
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime import keep_in_fp32, torch_autocast
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
 from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
@@ -16,7 +19,7 @@ from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
 from dsquant.deepspeed.internals.swappers import ParameterSwapper, is_swapped
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.packing import Packing
-from dsquant.tensors import QuantizedWeight
+from dsquant.tensors import QuantizedWeight, weight_functions
 from dsquant.weights.carrier import layout_of, mark_carrier
 
 # Settings under which DeepSpeed computes with the elements, each with its name on `zero.Init`.
@@ -25,6 +28,7 @@ COMPUTING_SETTINGS = {
     "zero_quantized_nontrainable_weights": "quantized_nontrainable_weights",
     "use_all_reduce_for_fetch_params": "use_all_reduce_for_fetch_params",
 }
+_NAME = "dsquant_name"
 
 
 @functools.cache
@@ -33,6 +37,9 @@ def install() -> None:
     route(Init, "_convert_to_zero_parameters", _check_buffers_first)
     route(keep_in_fp32, "tensors_to_keep_in_fp32", _never_upcast)
     route(engine_module, "init_autocast_params", _never_cast_in_transit)
+    route(LinearFunctionForZeroStage3, "apply", _multiply_packed)
+    route(weight_functions, "holding", _gather_if_released)
+    route(engine_module.DeepSpeedEngine, "_configure_distributed_model", _move_buffers)
 
 
 def packing_in(param: torch.Tensor) -> Packing | None:
@@ -89,6 +96,13 @@ def whole_values(param: Any) -> torch.Tensor:
     return values
 
 
+def kept_in_float32(init: Any, model: nn.Module) -> re.Pattern[str] | None:
+    """Matches the names of the parameters that `init` would not cast. With offload it casts all."""
+    if init.remote_device != init.local_device:
+        return None
+    return keep_in_fp32.keep_in_fp32_pattern(model, init.keep_in_fp32_modules, init.dtype)  # type: ignore[no-any-return]
+
+
 def partition_new(init: Any, param: nn.Parameter) -> None:
     init._convert_to_zero_parameters([param])
 
@@ -98,14 +112,20 @@ def partition_like(old: Any, new: nn.Parameter) -> None:
     old.convert_to_zero_parameters([new])
 
 
-def give_up(model: nn.Module, old: Any, new: nn.Parameter) -> None:
+def external_registries(model: nn.Module) -> list[dict[int, nn.Parameter]]:
+    """The parameters that modules have had gathered for them, and do not own."""
+    registries = (vars(module).get("_external_params") for module in model.modules())
+    return [registry for registry in registries if registry]
+
+
+def give_up(old: Any, new: nn.Parameter, registries: Iterable[dict[int, nn.Parameter]]) -> None:
     """Free the partition and the swap file of `old`, whose place `new` has taken."""
     if is_swapped(old):
         old.nvme_swapper.discard(old)
     old.ds_tensor = old.ds_secondary_tensor = None
-    for module in model.modules():
-        if getattr(module, "_external_params", {}).pop(id(old), None) is not None:
-            vars(module)["_external_params"][id(new)] = new
+    for registry in registries:
+        if registry.pop(id(old), None) is not None:
+            registry[id(new)] = new
 
 
 def forget_replaced(model: nn.Module) -> None:
@@ -120,11 +140,11 @@ def forget_replaced(model: nn.Module) -> None:
 
 def set_name(param: torch.Tensor, name: str) -> None:
     """For errors, since DeepSpeed partitions a parameter without knowing its name."""
-    vars(param)["dsquant_name"] = name
+    vars(param)[_NAME] = name
 
 
 def name_of(param: Any) -> str:
-    return getattr(param, "dsquant_name", None) or f"a parameter of shape {whole_shape(param)}"
+    return getattr(param, _NAME, None) or f"a parameter of shape {whole_shape(param)}"
 
 
 def computing_settings(settings: Any, names: Iterable[str]) -> Iterator[str]:
@@ -179,6 +199,36 @@ def _partition_first(original: Method, init: Any, param: Any) -> None:
     _require_room(init, param)
     with swapper.threshold_times(_shrinkage(param)), on_every_rank(_group(init, param)):
         original(init, param)
+
+
+def _multiply_packed(original: Method, inputs: Any, weight: Any, *bias: Any) -> Any:
+    """ZeRO-3 makes its function the process's `functional.linear`.
+
+    That would decode the whole weight for one token, leave the inputs unrounded, and keep the
+    gathered bytes until the backward pass.
+    """
+    linear = torch._C._nn.linear if isinstance(weight, QuantizedWeight) else original
+    return linear(inputs, weight, *bias)
+
+
+@contextlib.contextmanager
+def _gather_if_released(original: Method, carrier: Any) -> Iterator[None]:
+    """As DeepSpeed's own product does, for a use of the weight that its hooks did not see."""
+    released = is_partitioned(carrier) and carrier.ds_status == ZeroParamStatus.NOT_AVAILABLE
+    with contextlib.ExitStack() as stack:
+        if released:
+            carrier.all_gather()
+            stack.callback(carrier.partition)
+        yield
+
+
+def _move_buffers(original: Method, engine: Any, model: nn.Module) -> None:
+    """DeepSpeed moves nothing in a partitioned model, and `Partitioner` sees only parameters."""
+    if any(is_partitioned(param) and _NAME in vars(param) for param in model.parameters()):
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(engine.device))
+    original(engine, model)
 
 
 def _never_upcast(original: Method, *args: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.inference.quantization import quantization
+from deepspeed.moe.layer import MoE
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.partition_parameters import Init
 from torch import nn
@@ -31,7 +32,7 @@ def _prepare(original: Method, engine: Any, model: nn.Module, **kwargs: Any) -> 
     trains = bool(engine.client_optimizer or engine.optimizer_name())
     chosen = weights.choose(model, engine.config, trains)
     if chosen or weights.has_packed(model):
-        if reasons := list(_refusals(engine, model, trains)):
+        if reasons := list(_refusals(engine, model, chosen, trains)):
             raise UnsupportedError(f"quantized weights cannot work here: {' '.join(reasons)}")
         dtype = engine._mixed_precision_dtypes()[0]
         quantized_init.finish(model)
@@ -55,19 +56,30 @@ def _settle(model: nn.Module, dtype: torch.dtype | None) -> None:
     partitions.forget_replaced(model)
 
 
-def _refusals(engine: Any, model: nn.Module, trains: bool) -> Iterator[str]:
+def _refusals(engine: Any, model: nn.Module, chosen: weights.Choice, trains: bool) -> Iterator[str]:
     config = engine._config
     if engine.zero_optimization_partition_weights():
         yield from partitions.computing_settings(config.zero_config, partitions.COMPUTING_SETTINGS)
     rewrites = {
         "PipelineModule": engine.pipeline_parallelism,
         "tensor_parallel.autotp_size": engine.autotp_size() > 1,
+        "expert_parallel": getattr(config.expert_parallel_config, "enabled", False),
         "hybrid_engine": config.hybrid_engine.enabled,
         "compile.deepcompile": config.compile_config.deepcompile,
         "quantization.subchannel": config.quantization_config.subchannel.enabled,
     }
     for setting in filter(rewrites.get, rewrites):
         yield f"{setting} reads the layers' weights as floats. Remove it."
+    to_be_packed = {layer for layer, _ in chosen.values()}
+    for name, moe in model.named_modules():
+        if isinstance(moe, MoE) and moe.ep_size > 1:
+            experts = moe.deepspeed_moe.experts
+            if weights.has_packed(experts) or not to_be_packed.isdisjoint(experts.modules()):
+                yield (
+                    f"{name or 'The model'} has other experts on each rank, and DeepSpeed would "
+                    'replace quantized ones with those of rank 0. Exclude "deepspeed_experts".'
+                )
+                break
     for name, param in model.named_parameters():
         if trains and param.requires_grad and partitions.is_packed(param):
             yield f"{name} is quantized, and cannot be trained. Freeze it."
