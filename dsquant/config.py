@@ -4,6 +4,7 @@ import base64
 import difflib
 import math
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -213,7 +214,9 @@ def refuse_near_miss(key: object, known: Collection[str], where: str) -> None:
 
 def _nearest(name: object, known: Iterable[str], least_likeness: float) -> str | None:
     """Letter case aside. Swapped letters are a slip however short the name."""
-    given, folded = str(name).lower(), {each.lower(): each for each in known}
+    # In text from a web page, hjson takes curly quotes and no-break spaces for part of a key.
+    given = re.sub(r"^\W+|\W+$", "", str(name)[:200]).lower()
+    folded = {each.lower(): each for each in known}
     nearest = difflib.get_close_matches(given, folded, n=1, cutoff=least_likeness)
     nearest += [each for each in folded if sorted(each) == sorted(given)]
     return folded[nearest[0]] if nearest else None

@@ -14,7 +14,7 @@ def refuse_misspelt_keys(config: Mapping[str, Any], where: str, own: Collection[
     """`own` are the caller's top-level keys. Other programs' keys are let be."""
     decisive = (*config_keys.DECISIVE_KEYS, "dsquant", *own)
     for key in config:
-        is_commented_out = not str(key)[:1].isalpha()
+        is_commented_out = str(key).startswith(("_", "#", "//"))
         if is_commented_out or key in decisive or key in config_keys.OTHER_KEYS:
             continue
         refuse_near_miss(key, decisive, where)

@@ -34,10 +34,19 @@ def deepspeed_launch(*arguments):
     return run(BIN / "deepspeed", *ranks, "launch", *arguments)
 
 
-def configs(suffix="", lora=False, nvme=False):
+def configs(lora=False, nvme=False):
     """The training configs of one kind. Between them, the tests ask for every kind."""
-    found = sorted((ROOT / "configs").glob(f"*{suffix or '.*'}"))
+    found = sorted((ROOT / "configs").glob("*.*"))
     return [path for path in found if ("lora" in path.name, "nvme" in path.name) == (lora, nvme)]
+
+
+def generation_configs(nvme=False):
+    found = sorted((ROOT / "configs/generate").iterdir())
+    return [path for path in found if ("nvme" in path.name) == nvme]
+
+
+def with_flag(config):
+    return "--config" if config.suffix == ".yaml" else "--deepspeed_config", config
 
 
 def train_in_rank(*arguments):

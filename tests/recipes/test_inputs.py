@@ -79,6 +79,8 @@ def test_bad_data_is_named_with_its_line(tmp_path, content, message):
         ('{"zero_optimisation": {}}', "Did you mean 'zero_optimization'"),
         ('{"optimiser": {}}', "Did you mean 'optimizer'"),
         ('{"optimizer": {"type": "Adam", "param": {}}}', "Did you mean 'params'"),
+        ('{\n\u00a0\u00a0"fp16": {}}', "Did you mean 'fp16'"),
+        ("{\u201cbf16\u201d: {}}", "Did you mean 'bf16'"),
         ('{"BF16": {}}', "Did you mean 'bf16'"),
         ('{"bf16": {"enable": true}}', "bf16: .*Did you mean 'enabled'"),
         (

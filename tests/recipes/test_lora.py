@@ -10,7 +10,15 @@ import torch
 import dsquant
 from dsquant.hf import lora, models
 from dsquant.recipes.data import Corpus
-from tests.recipes.commands import configs, edited, error_of, losses, summary, train_in_rank
+from tests.recipes.commands import (
+    configs,
+    edited,
+    error_of,
+    losses,
+    summary,
+    train_in_rank,
+    with_flag,
+)
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -44,8 +52,7 @@ def held_out_loss(base_folder, adapter, short):
 
 def check_lora(ranks, tmp_path, short, base_folder, config):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
-    flag = "--config" if config.suffix == ".yaml" else "--deepspeed_config"
-    common = (flag, config, "--model", base_folder, *short, "--steps", 5, "--lr", 0.01)
+    common = (*with_flag(config), "--model", base_folder, *short, "--steps", 5, "--lr", 0.01)
     held, _ = ranks(2).run(train_and_weigh, *common, "--output", whole, "--save-every", 3)
     assert held == (0 if "zero3" in config.name else 9 * 64 * 64 * 4.5 / 8)
     shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-5", "summary.json"))

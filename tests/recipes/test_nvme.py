@@ -6,10 +6,17 @@ import shutil
 import pytest
 
 from tests.nvme import needs_nvme
-from tests.recipes.commands import configs, edited, error_of, losses, printed_in_rank, summary
+from tests.recipes.commands import (
+    configs,
+    edited,
+    error_of,
+    generation_configs,
+    losses,
+    printed_in_rank,
+    summary,
+)
 from tests.recipes.test_lora import check_lora
 from tests.recipes.test_weight_commands import expected_text
-from tests.support import ROOT
 
 pytestmark = [pytest.mark.slow, needs_nvme]
 
@@ -38,8 +45,9 @@ def test_lora_over_weights_on_nvme(ranks, tmp_path, short, base_folder, config):
     check_lora(ranks, tmp_path, short, base_folder, swapping_to(tmp_path, config)[1])
 
 
-def test_generating_from_nvme(ranks, tmp_path, wide_model_folder):
-    config = swapping_to(tmp_path, ROOT / "configs/generate/zero3_int4_nvme.json")
+@pytest.mark.parametrize("path", generation_configs(nvme=True), ids=lambda p: p.stem)
+def test_generating_from_nvme(ranks, tmp_path, wide_model_folder, path):
+    config = swapping_to(tmp_path, path)
     arguments = ("--model", wide_model_folder, "--prompt", "The", "--max-new-tokens", 3)
     printed, _ = ranks(2).run(printed_in_rank, "generate", *config, *arguments)
     assert expected_text(wide_model_folder, "The", 3) in printed

@@ -1,4 +1,4 @@
-"""The recipe under each YAML config, and the checkpoints that both engines must refuse."""
+"""Resuming on other ranks, and the checkpoints that both engines must refuse."""
 
 import contextlib
 import json
@@ -8,30 +8,13 @@ import sys
 import pytest
 import torch.distributed as dist
 
-from dsquant.fsdp.settings import read_config
-from tests.recipes.commands import configs, edited, error_of, losses, run, summary, train_in_rank
+from tests.recipes.commands import edited, error_of, losses, run, train_in_rank
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
 FSDP2 = ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml")
 ZERO2 = ("--deepspeed_config", ROOT / "configs/zero2_adamw8bit.json")
-
-
-@pytest.mark.parametrize("config", configs(".yaml"), ids=lambda p: p.stem)
-def test_every_config_trains_and_resumes_exactly(ranks, tmp_path, short, model_folder, config):
-    whole, parts = tmp_path / "whole", tmp_path / "parts"
-    common = ("--config", config, "--model", model_folder, *short, "--steps", 5, "--save-every", 3)
-    assert error_of(ranks, *common, "--output", whole) is None
-    shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-5", "summary.json"))
-    assert error_of(ranks, *common, "--output", parts, "--resume") is None
-    assert losses(parts) == losses(whole)
-    result, bits = summary(whole), read_config(config).optimizer["params"]["bits"]
-    assert summary(parts)["held_out_loss"] == result["held_out_loss"]
-    assert result["held_out_loss"] < result["held_out_loss_before"] - 0.05
-    assert f"{bits}bit" in config.name
-    least = bits / 8 * (3 if "ademamix" in config.name else 2)
-    assert least <= summary(parts)["state_bytes_per_parameter"] < least + 0.45
 
 
 def test_one_rank_continues_the_run_of_two_and_never_imports_deepspeed(ranks, tmp_path, short):
@@ -84,6 +67,10 @@ def test_a_faulty_checkpoint_is_named_on_every_rank(
     assert "weight_decay 0.01, and this run has 0.1" in error(
         *edited(engine, tmp_path, "0.01", "0.1")
     )
+    for key, value in (("master_bits", 24), ("groups", "true")):
+        old = "bits: 8" if engine is FSDP2 else '"bits": 8'
+        config = edited(engine, tmp_path, old, f'{old}, "{key}": {value}')
+        assert f"was trained with optimizer.params.{key}" in error(*config)
     if engine is FSDP2:
         assert "lm_head.weight.exp_avg.codes is of shape" in error(*engine, "--bits", 4)
     else:

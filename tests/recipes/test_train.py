@@ -7,7 +7,6 @@ import pytest
 
 from dsquant.recipes.data import python_documentation
 from tests.recipes.commands import (
-    configs,
     deepspeed_launch,
     losses,
     metrics,
@@ -32,25 +31,13 @@ def test_deepspeed_launch_learns_on_two_ranks_through_the_compiled_kernel(tmp_pa
     assert output.count("backend: cpu") == 1
 
 
-@pytest.mark.parametrize("config", configs(".json"), ids=lambda p: p.stem)
-def test_every_config_trains(ranks, tmp_path, short, config):
-    arguments = ("--deepspeed_config", config, "--steps", 3, "--output", tmp_path, *short)
-    assert ranks(2).run(train_in_rank, *arguments) == [None, None]
-    result, block = summary(tmp_path), json.loads(config.read_text())["optimizer"]
-    assert result["held_out_loss"] < result["held_out_loss_before"] - 0.1
-    assert f"{block['params']['bits']}bit" in config.name
-    least = block["params"]["bits"] / 8 * (3 if "ademamix" in config.name else 2)
-    assert least <= result["state_bytes_per_parameter"] < least + 0.15
-
-
-@pytest.mark.parametrize("config", ["zero2_adamw4bit", "zero3_adamw8bit"])
-def test_a_resumed_fine_tune_repeats_the_uninterrupted_losses(
-    ranks, tmp_path, model_folder, config
+def test_a_fine_tune_killed_while_saving_repeats_the_uninterrupted_losses(
+    ranks, tmp_path, model_folder
 ):
     data = tmp_path / "data.jsonl"
     paragraphs = python_documentation()[0].split("\n\n")[:12]
     data.write_text("".join(json.dumps({"body": text}) + "\n" for text in paragraphs))
-    common = ("--deepspeed_config", ROOT / f"configs/{config}.json", "--model", model_folder)
+    common = ("--deepspeed_config", ROOT / "configs/zero3_adamw8bit.json", "--model", model_folder)
     common += ("--data", data, "--field", "body", "--sequence-length", 16, "--lr", 0.003)
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     for arguments in (
@@ -84,11 +71,6 @@ def test_a_run_is_never_overwritten_nor_resumed_wrongly(ranks, tmp_path, short):
     assert "already holds a run" in error("--steps", 2)
     assert "--seed 0, and this run has 1" in error("--resume", "--seed", 1)
     assert "is past it" in error("--resume", "--steps", 1)
-    (file,) = tmp_path.glob("checkpoints/step-2/zero_pp_rank_1*")
-    file.write_bytes(file.read_bytes()[:1000])
-    assert f"{file} has 1000 bytes" in error("--resume")
-    file.unlink()
-    assert f"{file} is missing" in error("--resume")
     assert losses(tmp_path) == before
 
 

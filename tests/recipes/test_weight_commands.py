@@ -13,7 +13,7 @@ from dsquant import cli
 from dsquant.hf import models
 from dsquant.recipes.quantize import spread
 from tests.hf.support import logits
-from tests.recipes.commands import edited, printed_in_rank
+from tests.recipes.commands import edited, generation_configs, printed_in_rank
 from tests.support import ROOT, assert_identical
 
 PROMPT = "The class"
@@ -109,10 +109,10 @@ def test_generate_in_memory(command, tmp_path, wide_model_folder, adapter):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["zero3_int4", "zero3_int4_cpu"])
-def test_generate_under_zero_3(ranks, wide_model_folder, adapter, name):
-    adapter = None if "cpu" in name else adapter
-    arguments = ("--deepspeed_config", ROOT / f"configs/generate/{name}.json", "--prompt", PROMPT)
+@pytest.mark.parametrize("config", generation_configs(), ids=lambda p: p.stem)
+def test_generate_under_zero_3(ranks, wide_model_folder, adapter, config):
+    adapter = None if "cpu" in config.name else adapter
+    arguments = ("--deepspeed_config", config, "--prompt", PROMPT)
     arguments += ("--model", wide_model_folder, "--max-new-tokens", 3)
     arguments += ("--adapter", adapter) if adapter else ()
     first, second = ranks(2).run(printed_in_rank, "generate", *arguments)

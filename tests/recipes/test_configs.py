@@ -1,0 +1,84 @@
+"""The recipe under each file in configs/, and under configs as people write them."""
+
+import shutil
+
+import pytest
+
+from dsquant.config import read_config
+from tests.recipes.commands import configs, error_of, losses, printed_in_rank, summary, with_flag
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
+
+MOMENTS = {"DSQuantAdEMAMix": 3, "DSQuantLion": 1, "DSQuantSGD": 1}
+# Of the model's 70,336 parameters, those in embeddings, norms and biases.
+WIDE_SHARE = (316 * 64 + 960) / 70_336
+
+
+def least_state_bytes(optimizer):
+    settings = optimizer["params"]
+    wide = WIDE_SHARE if "groups" in settings else 0
+    moment = wide * 4 + (1 - wide) * settings["bits"] / 8
+    return moment * MOMENTS.get(optimizer["type"], 2) + (settings.get("master_bits", 16) - 16) / 8
+
+
+@pytest.mark.parametrize("config", configs(), ids=lambda p: p.stem)
+def test_every_config_trains_and_resumes_exactly(ranks, tmp_path, short, model_folder, config):
+    whole, parts = tmp_path / "whole", tmp_path / "parts"
+    common = (*with_flag(config), "--model", model_folder, *short, "--steps", 5, "--save-every", 3)
+    assert error_of(ranks, *common, "--output", whole) is None
+    shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-5", "summary.json"))
+    assert error_of(ranks, *common, "--output", parts, "--resume") is None
+    assert losses(parts) == losses(whole)
+    result, optimizer = summary(whole), read_config(config)["optimizer"]
+    assert summary(parts)["held_out_loss"] == result["held_out_loss"]
+    assert result["held_out_loss"] < result["held_out_loss_before"] - 0.05
+    assert f"{optimizer['type'][7:].lower()}{optimizer['params']['bits']}bit" in config.name
+    least = least_state_bytes(optimizer)
+    # Outside ZeRO, small tensors stay in float32.
+    slack = 0.15 if config.name.startswith(("zero1", "zero2", "zero3")) else 0.45
+    assert least <= summary(parts)["state_bytes_per_parameter"] < least + slack
+
+
+def test_no_config_is_where_no_test_looks():
+    folders = {path.parent.name for path in (ROOT / "configs").rglob("*") if path.is_file()}
+    assert folders == {"configs", "generate", "quantize"}
+
+
+CLEAN = """{
+  "train_micro_batch_size_per_gpu": 8, "gradient_clipping": 1.0, "bf16": {"enabled": true},
+  "optimizer": {"type": "DSQuantAdamW", "params": {"lr": 5e-5, "bits": 4}},
+  "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": 5e-5, "warmup_num_steps": 2,
+                                                    "total_num_steps": 4}},
+  "zero_optimization": {"stage": 3, "reduce_bucket_size": 10000000}
+}"""
+AS_WRITTEN = """// for Trainer
+{
+  "train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto",
+  "gradient_accumulation_steps": "auto", "gradient_clipping": "auto",
+  "prescale_gradients": "false", "wall_clock_breakdown": "False", "comment": "déjà vu",
+  "bf16": {"enabled": "True"}, "fp16": {"enabled": "auto"},
+  "optimizer": {"type": "dsquantadamw", "params": {"lr": "auto", "betas": "auto", "bits": "4",},},
+  "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2,
+                                                    "total_num_steps": "auto"}},
+  "zero_optimization": {
+    "stage": "3", /* no offload */ "offload_param": null, "offload_optimizer": {"device": "none"},
+    "reduce_bucket_size": "auto", "stage3_max_live_parameters": 1e9,
+  },
+}"""
+
+
+def test_a_config_as_people_write_it_trains_and_generates_as_a_clean_one(
+    ranks, tmp_path, short, base_folder
+):
+    texts = []
+    for name, text, encoding in (("clean", CLEAN, "utf-8"), ("written", AS_WRITTEN, "utf-16")):
+        (path := tmp_path / f"{name}.json").write_text(text, encoding, newline="\r\n")
+        common = ("--deepspeed_config", path, "--model", base_folder)
+        assert error_of(ranks, *common, *short, "--steps", 4, "--output", tmp_path / name) is None
+        prompt = ("--prompt", "The", "--max-new-tokens", 2)
+        printed, _ = ranks(2).run(printed_in_rank, "generate", *common, *prompt)
+        texts += [line for line in printed.splitlines() if line.startswith("The")]
+    assert losses(tmp_path / "written") == losses(tmp_path / "clean")
+    first, second = texts
+    assert first == second
