@@ -27,7 +27,7 @@ def named_refusals() -> Iterator[None]:
         yield
     except DSQuantError:
         raise
-    except (AssertionError, ValueError, config_keys.Refusal) as error:
+    except (AssertionError, ValueError, TypeError, config_keys.Refusal) as error:
         raise ConfigError(f"DeepSpeed refuses the config: {error}") from error
 
 
