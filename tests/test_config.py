@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dsquant import DSQuantError
 from dsquant.config import parse, read_config, refuse_near_miss, without_auto
+from dsquant.weights.settings import read_weight_settings
 
 CLEAN = {"zero": {"stage": 3, "size": 500_000_000, "path": "naïve"}, "betas": [0.9, 1e-4]}
 WRITTEN = {
@@ -145,6 +146,12 @@ def test_the_limits_are_reached_and_hold_for_mappings_too(read):
 
 def test_auto_is_left_out_at_every_level():
     assert without_auto({"a": "auto", "b": {"c": "auto", "d": 0}}) == {"b": {"d": 0}}
+
+
+def test_the_weights_settings_may_be_text():
+    text = {"group_size": "32", "symmetric": "false", "group_dim": "0"}
+    clean = {"group_size": 32, "symmetric": False, "group_dim": 0}
+    assert read_weight_settings(text, "weights").arguments().items() >= clean.items()
 
 
 class Offload(pydantic.BaseModel, extra="forbid"):

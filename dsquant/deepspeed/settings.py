@@ -8,10 +8,11 @@ from typing import Any
 import pydantic
 
 from dsquant.config import NonNegative, Steps, parse, read_config, refuse_near_miss, without_auto
+from dsquant.deepspeed import block
 from dsquant.deepspeed.internals import config_keys
 from dsquant.deepspeed.misspellings import refuse_misspelt_keys
 from dsquant.errors import ConfigError
-from dsquant.optim import named
+from dsquant.optim import named, standin
 
 # The recipe's config when none is given. Its values also stand in for "auto".
 DEFAULT: dict[str, Any] = {
@@ -71,12 +72,11 @@ def for_training(
     config = without_auto(config)
     if not (config.get("train_batch_size") or config.get("train_micro_batch_size_per_gpu")):
         config["train_micro_batch_size_per_gpu"] = DEFAULT["train_micro_batch_size_per_gpu"]
-    _set_bits(config, bits)
-    return config
+    return _with_bits(config, bits)
 
 
-def _params(block: dict[str, Any], name: str) -> dict[str, Any]:
-    settings = block["params"] = block.get("params") or {}
+def _params(owner: dict[str, Any], name: str) -> dict[str, Any]:
+    settings = owner["params"] = owner.get("params") or {}
     if not isinstance(settings, dict):
         raise ConfigError(f"{name}.params should be an object, not {settings!r}")
     return settings
@@ -106,13 +106,12 @@ def _fill_in(config: dict[str, Any], values: Mapping[str, Any]) -> None:
             config[key] = values[key]
 
 
-def _set_bits(config: dict[str, Any], bits: int | None) -> None:
-    optimizer = config["optimizer"]
-    if named.is_ours(optimizer["type"]):
+def _with_bits(config: dict[str, Any], bits: int | None) -> dict[str, Any]:
+    optimizer, request = config["optimizer"], block.read_optimizer(config)
+    if is_ours := named.is_ours(optimizer["type"]):
         named.check(optimizer)
-    elif bits is not None:
-        raise ConfigError(
-            f"--bits needs a DSQuant optimizer, and the config has {optimizer['type']}"
-        )
-    if bits is not None:
+    if bits is None:
+        return config
+    if is_ours:
         optimizer["params"]["bits"] = bits
+    return standin.with_bits(config, bits) if request or not is_ours else config

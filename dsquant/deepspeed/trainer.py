@@ -8,10 +8,11 @@ from typing import Any
 import deepspeed
 import torch
 
-from dsquant.deepspeed import internals, pickles
+from dsquant.deepspeed import block, internals, pickles
 from dsquant.deepspeed.internals import config_keys
 from dsquant.deepspeed.loading import Partitioner
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.optim.standin import Request
 
 _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -57,6 +58,7 @@ class DeepSpeedTrainer:
         self.fixed_settings: dict[str, Any] = {
             "precision": _PRECISIONS[dtype],
             "optimizer.params.groups": config["optimizer"]["params"].get("groups"),
+            "dsquant.optimizer.float32": (block.read_optimizer(config) or Request()).float32,
         }
 
     def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:

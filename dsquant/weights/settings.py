@@ -7,7 +7,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 
-from dsquant.config import Steps, parse, refuse_near_miss, unknown_name
+from dsquant.config import Integer, Steps, parse, refuse_near_miss, unknown_name
 from dsquant.errors import ConfigError
 from dsquant.kernels.packing import Packing, packing_for
 from dsquant.weights.observers.min_max import MinMaxObserver
@@ -37,11 +37,20 @@ class WeightSettings(BaseModel):
         return layer_packing(name, layer, weight, self.format, self.group_size, **options)
 
 
+class _TypedOptions(BaseModel):
+    """A config may give these as text, and the formats take them as they are."""
+
+    symmetric: bool = False
+    activations: bool = False
+    group_dim: Integer | None = None
+
+
 def read_weight_settings(values: Any, where: str) -> WeightSettings:
     """Checked as far as they can be without a model."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{where} should be an object of settings, not {values!r}")
-    settings = parse(WeightSettings, values, where)
+    typed = parse(_TypedOptions, values, where).model_dump(exclude_unset=True)
+    settings = parse(WeightSettings, {**values, **typed}, where)
     options = settings.model_extra or {}
     for key in options:
         refuse_near_miss(key, WeightSettings.model_fields, where)

@@ -58,7 +58,8 @@ AS_WRITTEN = """// for Trainer
   "gradient_accumulation_steps": "auto", "gradient_clipping": "auto",
   "prescale_gradients": "false", "wall_clock_breakdown": "False", "comment": "déjà vu",
   "bf16": {"enabled": "True"}, "fp16": {"enabled": "auto"},
-  "optimizer": {"type": "dsquantadamw", "params": {"lr": "auto", "betas": "auto", "bits": "4",},},
+  "optimizer": {"type": "adamw", "params": {"lr": "auto", "eps": "auto", "weight_decay": 1e-2,},},
+  "dsquant": {"optimizer": {"bits": "4"}},
   "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2,
                                                     "total_num_steps": "auto"}},
   "zero_optimization": {

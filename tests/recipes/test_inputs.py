@@ -112,6 +112,14 @@ def test_other_programs_keys_pass_and_a_harmless_slip_warns():
     assert len(caught) == 1
 
 
+def test_deepspeed_itself_names_a_slip_in_a_config_for_dsquant_alone():
+    config = {"train_batch_size": 1, "gradient_cliping": 2}
+    deepspeed.DeepSpeedConfig(config)
+    for more in ({"dsquant": {}}, {"optimizer": {"type": "DSQuantLion"}}):
+        with pytest.raises(DSQuantError, match="Did you mean 'gradient_clipping'"):
+            deepspeed.DeepSpeedConfig(config | more)
+
+
 def test_every_key_that_deepspeed_reads_is_known():
     read = set()
 
@@ -174,9 +182,12 @@ def test_lr_is_the_schedules_peak(name, params):
     assert max(rates) == pytest.approx(0.5, rel=1e-3)
 
 
-def test_a_flag_that_would_have_no_effect_is_refused():
-    with pytest.raises(DSQuantError, match="--bits needs a DSQuant optimizer"):
-        for_training({"optimizer": {"type": "AdamW"}}, bits=4)
+def test_bits_reach_the_block_and_so_a_stock_optimizer():
+    for config in ({"optimizer": {"type": "AdamW"}}, {"dsquant": {"optimizer": {"bits": 8}}}):
+        assert for_training(config, bits=4)["dsquant"] == {"optimizer": {"bits": 4}}
+
+
+def test_an_lr_that_would_have_no_effect_is_refused():
     with pytest.raises(DSQuantError, match="--lr has no effect"):
         for_training({"scheduler": {"type": "LRRangeTest"}}, lr=1)
 
