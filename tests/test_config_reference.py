@@ -40,7 +40,7 @@ def documented(heading):
     words = {"required": REQUIRED}
     return {
         key: yaml.safe_load(default.strip("`")) if "`" in default else words.get(default)
-        for key, default in re.findall(r"^\| `(\w+)` \| ?(.*?) \|", section, re.MULTILINE)
+        for key, default in re.findall(r"^\| `(\w+)` \| ([^|]*?) ?\|", section, re.MULTILINE)
     }
 
 

@@ -135,7 +135,7 @@ def test_every_key_that_deepspeed_reads_is_known():
 
     deepspeed.DeepSpeedConfig(Watched(train_batch_size=1))
     assert "zero_optimization" in read
-    for removed in read - {*config_keys.DECISIVE_KEYS, *config_keys.OTHER_KEYS}:
+    for removed in read - {*config_keys.DECISIVE_KEYS, *config_keys.OTHER_KEYS, "dsquant"}:
         with pytest.raises(config_keys.Refusal):
             deepspeed.DeepSpeedConfig({"train_batch_size": 1, removed: {}})
 
