@@ -37,9 +37,9 @@ def plain_losses():
     return losses
 
 
-def trainer_for(model, bits, settings):
+def trainer_for(model, bits, settings, **params):
     config = Settings(
-        optimizer={"type": "DSQuantAdamW", "params": {**ADAMW, "bits": bits}},
+        optimizer={"type": "DSQuantAdamW", "params": {**ADAMW, "bits": bits, **params}},
         **{"gradient_clipping": CLIPPING, "warmup_steps": WARMUP, **settings},
         micro_batch_size=2,
         batch_size=12,
@@ -96,6 +96,23 @@ def test_accumulation_clipping_and_warm_up(ranks, settings, copies, precision, d
     assert losses == pytest.approx(plain_losses(), rel=tolerance)
     assert dtypes == {dtype}
     assert sum(elements for *_, elements in results) == pytest.approx(5401 * copies, abs=2)
+
+
+def in_groups_with_bf16_weights(strategy):
+    settings = {"strategy": strategy, "precision": "pure_bf16"}
+    trainer = trainer_for(problem()[0], 8, settings, groups={"float32": "2"}, master_bits=32)
+    losses, _ = train(trainer, range(STEPS))
+    assert {param.dtype for param in trainer.model.parameters()} == {torch.bfloat16}
+    assert all("master_correction" in state for state in trainer.optimizer.state.values())
+    groups = trainer.optimizer.param_groups
+    return losses, [(len(g["params"]), g["bits"], g["weight_decay"]) for g in groups]
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2", "fsdp1", "ddp"])
+def test_groups_and_master_bits_reach_the_optimizer(ranks, strategy):
+    (losses, groups), _ = ranks(2).run(in_groups_with_bf16_weights, strategy)
+    assert groups == [(1, 8, 0.1), (1, 32, 0.1), (2, 32, 0.0)]
+    assert losses == pytest.approx(plain_losses(), rel=0.02)
 
 
 def overflow_and_resume(strategy, folder):

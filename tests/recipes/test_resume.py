@@ -1,6 +1,7 @@
 """Resuming on other ranks, and the checkpoints that both engines must refuse."""
 
 import contextlib
+import io
 import json
 import shutil
 import sys
@@ -8,7 +9,9 @@ import sys
 import pytest
 import torch.distributed as dist
 
-from tests.recipes.commands import edited, error_of, losses, run, train_in_rank
+from dsquant import cli
+from tests.ranks import RankPool
+from tests.recipes.commands import edited, error_of, losses, train_in_rank
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -17,14 +20,22 @@ FSDP2 = ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml")
 ZERO2 = ("--deepspeed_config", ROOT / "configs/zero2_adamw8bit.json")
 
 
+def train_without_deepspeed(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main(["train", *map(str, arguments)]) == 0
+    assert "deepspeed" not in sys.modules
+    return output.getvalue()
+
+
 def test_one_rank_continues_the_run_of_two_and_never_imports_deepspeed(ranks, tmp_path, short):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     config = edited(FSDP2, tmp_path, "accumulation_steps: 1", "batch_size: 16")
     common = (*config, *short, "--steps", 6, "--save-every", 3)
     assert error_of(ranks, *common, "--output", whole) is None
     shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-6"))
-    script = "import sys, dsquant.cli; sys.exit(dsquant.cli.main() or 'deepspeed' in sys.modules)"
-    output = run(sys.executable, "-c", script, "train", *common, "--output", parts, "--resume")
+    fresh = RankPool(1)
+    (output,) = fresh.run(train_without_deepspeed, *common, "--output", parts, "--resume")
+    fresh.stop()
     assert "1 rank(s)" in output
     assert "step-3" in output
     assert dict(losses(parts)) == pytest.approx(dict(losses(whole)), abs=1e-4)
@@ -36,15 +47,16 @@ def test_one_rank_continues_the_run_of_two_and_never_imports_deepspeed(ranks, tm
     ids=["fsdp2", "zero2"],
 )
 def test_a_faulty_checkpoint_is_named_on_every_rank(
-    ranks, tmp_path, short, model_folder, engine, other, shard
+    ranks, tmp_path, short, model_folder, base_folder, engine, other, shard
 ):
     output = tmp_path / "run"
     folder = output / "checkpoints/step-2"
-    assert error_of(ranks, *engine, *short, "--output", output, "--steps", 2) is None
+    common = ("--model", model_folder, *short, "--output", output)
+    assert error_of(ranks, *engine, *common, "--steps", 2) is None
     before = losses(output)
 
     def error(*arguments):
-        return error_of(ranks, *short, "--output", output, "--resume", "--steps", 3, *arguments)
+        return error_of(ranks, *common, "--resume", "--steps", 3, *arguments)
 
     def error_with(name, change):
         intact = (folder / name).read_bytes()
@@ -63,7 +75,7 @@ def test_a_faulty_checkpoint_is_named_on_every_rank(
     assert "cannot read" in error_with("recipe.json", lambda data: data[:100])
     assert "newer format" in error_with("recipe.json", lambda _: b'{"version": 2}')
     assert f"{folder} was saved under" in error(*other)
-    assert "transformer.wte.weight is absent there" in error(*engine, "--model", model_folder)
+    assert "model.embed_tokens.weight is absent there" in error(*engine, "--model", base_folder)
     assert "weight_decay 0.01, and this run has 0.1" in error(
         *edited(engine, tmp_path, "0.01", "0.1")
     )
@@ -72,7 +84,7 @@ def test_a_faulty_checkpoint_is_named_on_every_rank(
         config = edited(engine, tmp_path, old, f'{old}, "{key}": {value}')
         assert f"was trained with optimizer.params.{key}" in error(*config)
     if engine is FSDP2:
-        assert "lm_head.weight.exp_avg.codes is of shape" in error(*engine, "--bits", 4)
+        assert "c_attn.weight.exp_avg.codes is of shape" in error(*engine, "--bits", 4)
     else:
         for stage in (0, 3):
             config = edited(engine, tmp_path, '"stage": 2', f'"stage": {stage}')
