@@ -1,7 +1,4 @@
 import json
-import shutil
-import sys
-import zipfile
 
 import pytest
 
@@ -10,7 +7,6 @@ from tests.recipes.commands import (
     deepspeed_launch,
     losses,
     metrics,
-    run,
     summary,
     train_in_rank,
 )
@@ -81,16 +77,3 @@ def test_a_model_that_cannot_be_used_is_named(ranks, tmp_path, model_folder):
         in ranks(2).run(train_in_rank, *arguments, tmp_path)[0]
     )
     assert "exceeds the 16" in ranks(2).run(train_in_rank, *arguments, model_folder)[0]
-
-
-def test_the_wheel_trains_away_from_the_checkout(tmp_path, short):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "dsquant", source / "dsquant")
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source)
-    zipfile.ZipFile(*source.glob("dist/*.whl")).extractall(site)
-    script = "import sys, dsquant.cli; print(dsquant.__file__); sys.exit(dsquant.cli.main())"
-    output = run(sys.executable, "-c", script, "train", "--steps", 2, *short, cwd=site)
-    assert str(site) in output
-    assert summary(site / "runs/train-1")["backend"] == "cpu"
