@@ -11,7 +11,7 @@ import wrapt
 from dsquant import log
 from dsquant.config import read_config, refuse_near_miss
 from dsquant.hf import launch_config
-from dsquant.optim import standin
+from dsquant.optim import flattened, standin
 from dsquant.optim.base import QuantizedOptimizer
 
 Method = Callable[..., Any]
@@ -77,4 +77,17 @@ def _prepare(original: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
             importlib.import_module("dsquant.deepspeed")
             # With offload, accelerate would make a DeepSpeedCPUAdam of any optimizer.
             config["zero_force_ds_cpu_optimizer"] = False
-    return original(*args, **kwargs)
+    prepared = original(*args, **kwargs)
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    for each in args if plugin and "SHARDED" in str(plugin.state_dict_type) else ():
+        optimizer = getattr(each, "optimizer", each)  # Trainer may have prepared it before
+        if isinstance(optimizer, QuantizedOptimizer):
+            _make_state_under_fsdp1(optimizer)
+    return prepared
+
+
+def _make_state_under_fsdp1(optimizer: QuantizedOptimizer[Any]) -> None:
+    """accelerate reads a sharded checkpoint into the state that exists, and drops the rest."""
+    for param, settings in optimizer._each_parameter():
+        if flattened.is_flattened(param) and param.requires_grad and param.numel():
+            optimizer._current_state(param, settings)

@@ -95,10 +95,12 @@ def fsdp_flags(folder, **settings):
 
 @pytest.mark.parametrize(
     ("version", "kind", "lora"),
-    [(2, "SHARDED", ()), (2, "FULL", ()), (2, "SHARDED", ("--lora",))],
+    # FSDP1's full state dicts crash on CPU ranks, with any optimizer.
+    [(1, "SHARDED", ()), (2, "FULL", ()), (2, "SHARDED", ("--lora",))],
 )
 def test_trainer_under_fsdp(ranks, tmp_path, version, kind, lora):
-    flags = fsdp_flags(tmp_path, version=version, state_dict_type=f"{kind}_STATE_DICT")
+    settings = {"state_dict_type": f"{kind}_STATE_DICT", "sync_module_states": False}
+    flags = fsdp_flags(tmp_path, version=version, **settings)
     ranks(2).run(trains_saves_and_resumes, tmp_path, version, *flags, *lora, bits=8)
 
 
