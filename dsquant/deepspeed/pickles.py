@@ -26,7 +26,7 @@ def restricted(folder: Path) -> Iterator[None]:
     before = {name: os.environ.pop(name) for name in (_FORCE, _FORBID) if name in os.environ}
     os.environ[_FORCE] = "1"  # which overrules DeepSpeed's weights_only=False
     try:
-        with torch.serialization.safe_globals(allowed):
+        with torch.serialization.safe_globals([*allowed]):
             yield
     finally:
         del os.environ[_FORCE]
