@@ -27,7 +27,8 @@ def _read_from_launcher() -> Any:
     if any("accelerate" in word for word in words[:3]):
         flag = next((at for at, word in enumerate(words) if word in _FLAGS), None)
         path = default_config_file if flag is None else words[flag + 1]
-        launched = read_config(os.path.join(psutil.Process(os.getppid()).cwd(), path))
+        path = os.path.join(psutil.Process(os.getppid()).cwd(), path)
+        launched = read_config(path, yaml_by_default=True)
         if "dsquant" in (section := launched.get("deepspeed_config") or {}):
             return section["dsquant"]
     raise ConfigError(
