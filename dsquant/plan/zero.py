@@ -167,7 +167,7 @@ def _partitioned_weights(job: Job, setup: SetUp) -> Bytes:
             held["gpu", "weights"] += BF16 * whole
         gathered = BF16 * whole * (2 if trained else 1)  # with its gradient
         held["gpu", "buffers"] = max(held["gpu", "buffers"], gathered)
-    held["host", "buffers"] = _WEIGHT_BUFFERS * max(swapped)
+    held["host", "buffers"] = _WEIGHT_BUFFERS * (max(swapped) + -max(swapped) % _SWAP_ALIGNMENT)
     return held
 
 

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import resource
+import sys
 import time
 from unittest import mock
 
@@ -22,7 +23,7 @@ FAILING = nvme.Needs([ROOT], 2**30)
 
 
 def doctor(arguments, environment, packages=None):
-    """In a rank, which has imported neither DeepSpeed nor transformers. Findings by subject."""
+    """In a rank, with `packages` first on the path. Gives the status, and the lines by subject."""
     with (
         pytest.MonkeyPatch.context() as patch,
         contextlib.redirect_stdout(io.StringIO()) as output,
@@ -31,6 +32,9 @@ def doctor(arguments, environment, packages=None):
             patch.setenv(name, str(value))
         if packages:
             patch.syspath_prepend(packages)
+            for name in list(sys.modules):
+                if name.removeprefix("dsquant.").startswith(("deepspeed", "transformers")):
+                    patch.delitem(sys.modules, name)
         status = cli.main(["doctor", *map(str, arguments)])
     lines = output.getvalue().replace("\n ", " ").splitlines()
     return status, {line[6:22].strip(): " ".join(line.split()) for line in lines}
