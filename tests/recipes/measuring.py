@@ -98,7 +98,10 @@ class Meter:
     def peak(self):
         known = self.weights() | self.state() | self.swap_buffers() | self.buckets()
         known |= storages(self.trainer.model.buffers())
+        # gloo's threads hold what they last sent until they get the GIL, which a barrier frees.
+        torch.distributed.barrier()
         others = {ref: size for ref, size in live_storages().items() if ref not in known}
+        torch.distributed.barrier()
         return Peak(others, known)
 
     def measure(self, step, loss_of):
