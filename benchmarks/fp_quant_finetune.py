@@ -9,6 +9,7 @@ import argparse
 import copy
 import dataclasses
 import json
+import sys
 import time
 
 import torch
@@ -34,10 +35,13 @@ def distill(
         with torch.no_grad():
             target = teacher(tokens).logits.flatten(0, 1).log_softmax(-1)
         predicted = student(tokens).logits.flatten(0, 1).log_softmax(-1)
-        functional.kl_div(predicted, target, reduction="batchmean", log_target=True).backward()
+        divergence = functional.kl_div(predicted, target, reduction="batchmean", log_target=True)
+        divergence.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        spent = time.process_time()
+        print(f"step {step + 1}: divergence {divergence:.3f}, {spent:.0f} s", file=sys.stderr)
 
 
 def main() -> None:
