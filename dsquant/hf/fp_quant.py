@@ -11,7 +11,7 @@ from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.hf.stored import Stored
 from dsquant.weights.fp_quant import FPQuantConfig, FPQuantLinear, to_fp_quant
 from dsquant.weights.fp_quant.config import METHOD
-from dsquant.weights.fp_quant.convert import Places, plan_layers
+from dsquant.weights.fp_quant.convert import Places, plan_layers, warn_of_idle_names
 from dsquant.weights.fp_quant.global_scales import Calibrator
 from dsquant.weights.fp_quant.linear import is_convertible
 from dsquant.weights.fp_quant.stored import BUFFERS, WEIGHTS, require_keys
@@ -73,7 +73,9 @@ class Layers:
             return
         self._layers, self._places = plan_layers(model, request.config), Places(model)
         model.config.quantization_config = request.config.to_dict()
-        if saved := request.saved:
+        if (saved := request.saved) is None:
+            warn_of_idle_names(model, request.config)
+        else:
             for name in self._layers:
                 found = [key for key in (*WEIGHTS, *BUFFERS) if f"{name}.{key}" in stored]
                 needed = () if saved.store_master_weights else saved.weight_keys
@@ -110,7 +112,9 @@ class Layers:
         saved, prefix = request.saved, f"{name}."
         if saved is None:
             return request.calibrator.convert(name, linear)
-        layer = FPQuantLinear.from_linear(linear, saved)
+        layer = FPQuantLinear.from_linear(
+            linear, saved if saved.store_master_weights else request.config
+        )
         keys = (prefix + key for key in (*WEIGHTS[1:], *BUFFERS))
         state = {key: self._stored[key].to(device) for key in keys if key in self._stored}
         if saved.store_master_weights:

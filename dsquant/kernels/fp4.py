@@ -164,7 +164,7 @@ class Fp4Packing(Packing):
         self, inputs: Tensor, parts: Parts, input_dim: int, bias: Tensor | None = None
     ) -> Tensor:
         """Gradients pass straight through the rounding of the inputs."""
-        matrix = self._matrix(inputs.device)
+        matrix = self._matrix(inputs.device) if input_dim else None  # only rows were rotated
         if self.activations and self.format == "nvfp4":
             global_scale = _filling(minifloats.NVFP4_LARGEST, inputs)
             inputs = minifloats.fake_quantize(inputs, minifloats.NVFP4, global_scale, matrix)[0]

@@ -62,6 +62,8 @@ class BlockCodec(NamedTuple):
 
 MXFP4 = BlockCodec(E2M1, 32, Scaling.MX, headroom=2)
 MXFP4_ABS_MAX = BlockCodec(E2M1, 32, Scaling.ABS_MAX)
+# Without SCALE_FLOOR, under which small gradients would all round to zero.
+MXFP4_UNFLOORED = BlockCodec(E2M1, 32, Scaling.MX)
 MXFP4_QUEST = BlockCodec(E2M1, 32, Scaling.QUEST)
 NVFP4 = BlockCodec(E2M1, 16, Scaling.NV)
 MXFP8 = BlockCodec(E4M3, 32, Scaling.MX, headroom=7)

@@ -88,7 +88,8 @@ def dequantize_weights(model: Model) -> Model:
         _refuse_sharded(name, stored_weight(layer), "Load its state dict into a whole model.")
     holders = holders_of(model)
     for layer, *_ in tied_groups(layers).values():
-        replace_weight(model, stored_weight(layer), layer.weight.dequantize(), holders)  # type: ignore[arg-type, operator]
+        decode: Any = getattr(layer, "_dequantized_weight", layer.weight.dequantize)
+        replace_weight(model, stored_weight(layer), decode(), holders)  # type: ignore[arg-type]
     for layer in layers.values():
         if restore := getattr(layer, "_on_dequantized", None):  # a layer with a class of ours
             restore()
@@ -111,6 +112,8 @@ def layer_packing(
                 "nn.MultiheadAttention multiplies by this weight itself, so activations=True would "
                 'be ignored. Pass exclude="out_proj".'
             )
+        if hasattr(layer, "_dequantized_weight"):
+            raise ConfigError("it is an FPQuantLinear. Exclude it, or pack it with to_fp_quant.")
         return packing_for(
             format,
             shape,

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 
 import pytest
 import safetensors.torch
@@ -88,6 +89,7 @@ def test_the_exporters_tensors_load_with_any_matrix(fields, size, kind, padded, 
             loaded.weight.dequantize()
     else:
         assert distance(loaded.weight.dequantize(), weight) < 1e-6
+    assert distance(dsquant.dequantize_weights(loaded).weight, weight) < 1e-6
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -155,6 +157,18 @@ def test_a_packed_weight_never_parts_from_its_global_scale():
     for key, tensor in loaded.state_dict().items():  # as distributed checkpoints load
         tensor.copy_(state[key])
     assert torch.equal(loaded(INPUTS), saved(INPUTS))
+    assert torch.equal(dsquant.dequantize_weights(loaded).weight, saved.weight.dequantize())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_weights_that_an_old_global_scale_would_clip_are_warned_of(mode):
+    plain, observer = nn.Sequential(nn.Linear(96, 40)), dsquant.observers.MinMaxObserver
+    model = dsquant.to_fp_quant(copy.deepcopy(plain), MODES[mode], observer=observer)
+    with warnings.catch_warnings(action="error"):
+        model.load_state_dict(plain.state_dict())
+    nn.init.normal_(plain[0].weight)
+    with pytest.warns(UserWarning, match=r"0\.weight reaches .* clips it"):
+        model.load_state_dict(plain.state_dict())
 
 
 def saved_tensors(folder):
@@ -226,6 +240,12 @@ def test_calibrated_master_weights_are_packed_as_they_load(tmp_path):
     packed = dsquant.load_model(tmp_path / "masters", quantization_config={})
     assert packed.get_submodule(Q_PROJ).qweight.dtype == torch.uint8
     assert torch.equal(logits(packed), logits(model))
+
+
+def test_a_packed_checkpoint_takes_another_backward_format(tmp_path):
+    dsquant.save_model(dsquant.to_fp_quant(tiny("llama"), MX), tmp_path)
+    model = dsquant.load_model(tmp_path, quantization_config=MX | {"backward_dtype": "mxfp8"})
+    assert model.get_submodule(Q_PROJ).config.backward_dtype == "mxfp8"
 
 
 def test_a_model_of_mixed_layers_is_saved_as_it_is(tmp_path):

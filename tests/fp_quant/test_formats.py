@@ -85,6 +85,15 @@ def test_activations_are_rounded_when_asked(format, tokens):
     torch.testing.assert_close(inputs.grad, weight.sum(0).expand_as(inputs))
 
 
+def test_a_rotated_weight_can_be_summed_over_its_outputs():
+    """As a decoder that is tied to its encoder does."""
+    weight = dsquant.quantize_weights(nn.Linear(64, 96), "mxfp4", activations=True).weight
+    inputs = torch.randn(20, 96)
+    assert (
+        distance(torch.addmm(torch.zeros(64), inputs, weight), inputs @ weight.dequantize()) < 0.2
+    )
+
+
 @pytest.mark.parametrize("activations", [False, True])
 @pytest.mark.parametrize("format", FORMATS)
 def test_gpt2_with_its_conv1d_and_tied_embedding(format, activations):

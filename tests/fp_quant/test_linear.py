@@ -34,6 +34,7 @@ def test_the_config_has_the_fields_and_defaults_of_transformers():
         assert ours.to_dict() == theirs.to_dict()
         assert ours == FPQuantConfig.from_dict(theirs) == FPQuantConfig.from_dict(theirs.to_dict())
         assert FPQuantLinear.from_linear(linear(), theirs).config == ours
+    assert FPQuantConfig.from_dict({**ours.to_dict(), "exported_by": "a tool"}) == ours
     theirs = oracles.peer().FPQuantConfig(store_master_weights=True)
     assert FPQuantConfig.from_dict(theirs) == FPQuantConfig("mxfp4", "quest", "mxfp4", True)
 
@@ -54,6 +55,7 @@ def test_the_config_has_the_fields_and_defaults_of_transformers():
         ({"pseudoquantization": "false"}, "pseudoquantization"),
         ({"modules_to_not_convert": "lm_head"}, "modules_to_not_convert"),
         ({"store_master_weight": True}, "Did you mean 'store_master_weights'"),
+        ({"format": "mxfp4"}, "unknown field 'format'"),
         ({"quant_method": "gptq"}, "quant_method"),
     ],
 )
@@ -75,6 +77,8 @@ def test_pseudoquantization_gives_the_peers_output_and_gradients(fields, master)
     assert_identical(dict(ours.state_dict()), dict(theirs.state_dict()))
     inputs, grad = torch.randn(2, 9, 64) ** 3, torch.randn(2, 9, 40)
     torch.testing.assert_close(passes(ours, inputs, grad), passes(theirs, inputs, grad))
+    if not master:
+        assert distance(ours(inputs * 1e-9), theirs(inputs * 1e-9)) < 1e-6
 
 
 @pytest.mark.parametrize("tokens", [3, 20])
@@ -168,6 +172,44 @@ def test_16_bits_by_casting_and_by_autocast(config, dtype):
 
 
 @pytest.mark.parametrize("config", TRAINED)
+def test_gradients_do_not_depend_on_the_scale_of_the_loss(config):
+    """The mean over a large batch makes them small."""
+    layer = FPQuantLinear.from_linear(linear(), config)
+    inputs, grad = torch.randn(8, 64), torch.randn(8, 40)
+    expected = [gradient * 2**-40 for gradient in passes(layer, inputs, grad)[1:]]
+    assert_identical(passes(layer, inputs, grad * 2**-40)[1:], expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_backward_pass_takes_the_tensors_that_a_functional_call_gave(mode):
+    layer, other = (
+        FPQuantLinear.from_linear(linear(), MODES[mode], weight_global_scale=scale)
+        for scale in (3, 40)
+    )
+    given = dict(other.requires_grad_(False).named_parameters()) | dict(other.named_buffers())
+    inputs, grad = torch.randn(8, 64), torch.randn(8, 40)
+    actual = passes(other, inputs, grad, lambda x: torch.func.functional_call(layer, given, x))
+    assert_identical(actual, passes(other, inputs, grad))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_gives_the_same():
+    layer = FPQuantLinear.from_linear(linear(), TRAINED[1])
+    inputs, grad = torch.randn(2, 8, 64), torch.randn(2, 8, 40)
+    compiled = torch.compile(lambda x: layer(x * 1), backend="eager")
+    assert_identical(passes(layer, inputs, grad, compiled), passes(layer, inputs, grad))
+
+
+@pytest.mark.parametrize("shape", [(8, 64), (2, 4, 64)])
+def test_a_hook_on_the_output_outlives_an_in_place_operator(shape):
+    """FSDP2 gathers the weight for the backward pass in such a hook."""
+    output, calls = FPQuantLinear.from_linear(linear())(torch.randn(shape)), []
+    output.register_hook(calls.append)
+    output.mul_(2).sum().backward()
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("config", TRAINED)
 def test_an_overflowing_gradient_reaches_the_loss_scaler(config):
     grad = torch.randn(8, 40)
     grad[2, 3] = torch.inf
@@ -222,6 +264,34 @@ def test_a_trained_model_is_packed_without_changing_its_output():
     assert type(model[0]) is nn.Linear
     assert model.state_dict().keys() == network().state_dict().keys()
     assert distance(model(inputs), trained) < 0.4
+
+
+def test_a_spared_layer_stays_spared_under_its_adapter():
+    import peft
+
+    model = peft.get_peft_model(network(), peft.LoraConfig(target_modules=["0", "2"]))
+    dsquant.to_fp_quant(model, {"modules_to_not_convert": ["2", "3"]})
+    converted = [name for name, part in model.named_modules() if isinstance(part, FPQuantLinear)]
+    assert converted == ["base_model.model.0.base_layer"]
+
+
+def test_what_has_no_effect_is_warned_of():
+    model = nn.ModuleDict({"vision": network(), "unused": linear()})
+    model.forward = model["vision"].forward
+    with pytest.warns(UserWarning) as caught:  # noqa: PT030
+        dsquant.to_fp_quant(
+            model, {"modules_to_not_convert": ["vision"]}, calibration=[torch.randn(4, 64)]
+        )
+    first, second = (str(warning.message) for warning in caught)
+    assert "ends in 'vision', so it spares nothing" in first
+    assert "1 layer(s) no input, unused" in second
+
+
+def test_quantize_weights_leaves_master_weights_whole():
+    model = dsquant.to_fp_quant(network(), MASTER)
+    with pytest.raises(dsquant.DSQuantError, match="0: it is an FPQuantLinear"):
+        dsquant.quantize_weights(model, "nvfp4")
+    assert type(model[0].weight) is nn.Parameter
 
 
 def test_observers_calibrate_the_global_scales():

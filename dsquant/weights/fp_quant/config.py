@@ -92,10 +92,13 @@ class FPQuantConfig:
         if not isinstance(config, Mapping) and "forward_dtype" not in given:
             raise ConfigError(f"expected an FPQuantConfig or its dict, not {config!r}")
         given = {key: _plain(value) for key, value in given.items()}
+        is_stored = "quant_method" in given
         if (method := given.pop("quant_method", METHOD)) != METHOD:
             raise ConfigError(f"{_WHERE}: quant_method={method!r}: should be {METHOD!r}")
         known = cls.__dataclass_fields__
-        for key in given:  # transformers lets a checkpoint carry keys of other tools
+        for key in given.keys() - known:
+            if not is_stored:  # transformers lets a checkpoint carry keys of other tools
+                raise unknown_name("field", key, known, _WHERE)
             refuse_near_miss(key, known, _WHERE)
         return cls(**{key: value for key, value in given.items() if key in known})
 
@@ -112,9 +115,11 @@ class FPQuantConfig:
     def codec(self) -> BlockCodec:
         """FP-Quant's emulation breaks ties toward zero, and its real kernels to even."""
         codec = minifloats.NVFP4
-        if self.forward_dtype == "mxfp4":
-            quest = self.forward_method == "quest"
-            codec = minifloats.MXFP4_QUEST if quest else minifloats.MXFP4_ABS_MAX
+        if self.forward_method == "quest":
+            codec = minifloats.MXFP4_QUEST
+        elif self.forward_dtype == "mxfp4":
+            emulates = self.pseudoquantization
+            codec = minifloats.MXFP4_UNFLOORED if emulates else minifloats.MXFP4_ABS_MAX
         return codec._replace(ties_to_even=not self.pseudoquantization)
 
     @property

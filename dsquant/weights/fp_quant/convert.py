@@ -1,5 +1,6 @@
 """`to_fp_quant`: every linear layer of a model at once."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ from dsquant.weights.ranges import ObserverLike
 from dsquant.weights.selection import candidate_layers
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_WRAPPED = {"base_layer", "original_module", "_checkpoint_wrapped_module", "_orig_mod"}
 
 
 def to_fp_quant(
@@ -31,6 +34,7 @@ def to_fp_quant(
     """
     config = FPQuantConfig.from_dict({} if config is None else config)
     layers = plan_layers(model, config)
+    warn_of_idle_names(model, config)
     calibrator = Calibrator(config, observer, calibration is not None)
     if calibration is not None:
         calibrator.watch(model, layers, calibration)
@@ -41,13 +45,30 @@ def to_fp_quant(
     return model
 
 
+def is_spared(name: str, ends: Iterable[str]) -> bool:
+    """A layer keeps its name inside peft's and PyTorch's wrappers."""
+    plain = ".".join(part for part in name.split(".") if part not in _WRAPPED)
+    return any(name.endswith(end) or plain.endswith(end) for end in ends)
+
+
+def warn_of_idle_names(model: nn.Module, config: FPQuantConfig) -> None:
+    """A slip, or the name of a layer's parent, would leave converted what was to be spared."""
+    names = [name for name, _ in candidate_layers(model)]
+    for end in config.modules_to_not_convert:
+        if end != "lm_head" and not any(is_spared(name, [end]) for name in names):
+            warnings.warn(
+                f"modules_to_not_convert: no layer's name ends in {end!r}, so it spares nothing",
+                stacklevel=3,
+            )
+
+
 def plan_layers(model: nn.Module, config: FPQuantConfig) -> dict[str, nn.Linear]:
     """The layers to convert, each checked. No value is read."""
     if isinstance(model, nn.Linear):
         raise ConfigError("a layer cannot replace itself; use FPQuantLinear.from_linear")
     named = [(name, layer) for name, layer in candidate_layers(model) if is_convertible(layer)]
     ends = tuple(config.modules_to_not_convert)
-    passed = {layer for name, layer in named if name.endswith(ends)}
+    passed = {layer for name, layer in named if is_spared(name, ends)}
     layers: dict[str, Any] = {}
     for name, layer in named:
         if layer not in passed:

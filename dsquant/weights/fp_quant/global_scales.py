@@ -1,5 +1,6 @@
 """NVFP4's global scales, from the range that an observer finds in the rotated values."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -52,11 +53,20 @@ class Calibrator:
             observers[name](rotate(tokens.float(), matrices[name]))
 
         watch_inputs(model, layers, data, see)
+        idle = []
         for name, observer in observers.items():
             observer.all_reduce()
             if any(part.numel() for part in observer.buffers()):  # an expert may have had no token
                 with naming(name):
                     self.act_scales[name] = _global_scale(observer)
+            else:
+                idle.append(name)
+        if idle:
+            warnings.warn(
+                f"calibration gave {len(idle)} layer(s) no input, {idle[0]} among them, so their "
+                "act_global_scale is not calibrated",
+                stacklevel=3,
+            )
 
     def convert(self, name: str, linear: nn.Linear) -> FPQuantLinear:
         with naming(name):

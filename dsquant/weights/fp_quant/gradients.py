@@ -30,7 +30,7 @@ def mxfp4_product(grad: Tensor, operand: Tensor, rotation: Tensor) -> Tensor:
     FP-Quant multiplies the rotation's columns by random signs. Rounding is symmetric and both
     operands get the same signs, so they cancel exactly, and none are drawn here.
     """
-    rounding = (minifloats.MXFP4_ABS_MAX, minifloats.ABS_MAX_GLOBAL_SCALE, rotation)
+    rounding = (minifloats.MXFP4_UNFLOORED, minifloats.ABS_MAX_GLOBAL_SCALE, rotation)
     left, right = (fake_quantize(_whole_blocks(side), *rounding)[0] for side in (grad, operand.T))
     return left @ right.to(left.dtype).T
 

@@ -10,12 +10,12 @@ from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.kernels import minifloats
 from dsquant.kernels.fp4 import Fp4Packing
 from dsquant.kernels.packing import Parts
-from dsquant.kernels.rotations import rotation_matrix
+from dsquant.kernels.rotations import rotate, rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.carrier import carrier_of
 from dsquant.weights.fp_quant import stored
 from dsquant.weights.fp_quant.config import FPQuantConfig
-from dsquant.weights.fp_quant.product import Product
+from dsquant.weights.fp_quant.product import Held, Product
 from dsquant.weights.fp_quant.stored import BUFFERS, GLOBAL_SCALES, MATRICES
 from dsquant.weights.layers import packing_of, set_weight
 from dsquant.weights.selection import stored_weight
@@ -107,6 +107,7 @@ class FPQuantLinear(nn.Linear):
         for name, default in self._default_buffers(self.weight).items():
             getattr(self, name).copy_(default)
 
+    @torch._disable_dynamo  # each kernel would break the graph, and the pieces take long to trace
     def forward(self, input: Tensor) -> Tensor:
         device = self.forward_hadamard_matrix.device
         if input.shape[-1:] != (self.in_features,) or input.device != device:
@@ -124,20 +125,25 @@ class FPQuantLinear(nn.Linear):
                 "Train it with store_master_weights=True."
             )
         tokens = input.reshape(input.shape[:-1].numel(), self.in_features)
-        output: Tensor = Product.apply(tokens, master, self.bias, self)
-        return output.view(*input.shape[:-1], self.out_features)
+        output: Tensor = Product.apply(tokens, master, self.bias, self._held())
+        if input.dim() != 2:  # not as a view, on which an in-place operator would drop FSDP2's hook
+            shape = (*input.shape[:-1], self.out_features)
+            output = torch.ops.aten._unsafe_view.default(output, shape)
+        return output
+
+    def _held(self) -> Held:
+        weight = getattr(self, self.config.parameter_name)
+        return Held(
+            self.config,
+            (lambda: weight) if carrier_of(self) is None else (lambda: self.weight),
+            self.weight_global_scale,
+            self.act_global_scale,
+            self.forward_hadamard_matrix,
+        )
 
     def packed_weight(self) -> tuple[Fp4Packing, Parts]:
         """Whole only while its engine, if it has one, has gathered it."""
-        weight = self.weight
-        if not isinstance(weight, QuantizedWeight) or not isinstance(weight.packing, Fp4Packing):
-            raise UnsupportedError(
-                "this FPQuantLinear's packed weight is sharded, or was replaced, as by tying it"
-            )
-        parts = weight.require_whole("FPQuantLinear")
-        if "global_scales" in parts:  # the state dict's, which a checkpoint may fill in place
-            parts["global_scales"] = self.weight_global_scale
-        return weight.packing, parts
+        return self._held().packed()
 
     @property
     def qweight(self) -> Tensor:
@@ -154,6 +160,12 @@ class FPQuantLinear(nn.Linear):
         if not isinstance(self.weight, QuantizedWeight):
             raise AttributeError(name)
         return self.weight.parts[name]
+
+    def _dequantized_weight(self) -> Tensor:
+        """By the layer's matrix and global scale, which a checkpoint may have filled in place."""
+        packing, parts = self.packed_weight()
+        rotated = minifloats.dequantize(*packing.stored(parts))
+        return rotate(rotated, self.forward_hadamard_matrix.T).to(self.weight.dtype)
 
     def _on_dequantized(self) -> None:
         """`dequantize_weights` has undone the rotation, so this is a plain layer again."""

@@ -1,53 +1,76 @@
 """An `FPQuantLinear`'s product and its gradients. No rounded operand is kept between the two."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dsquant.errors import UnsupportedError
 from dsquant.kernels import minifloats
+from dsquant.kernels.fp4 import Fp4Packing
+from dsquant.kernels.packing import Parts
 from dsquant.kernels.rotations import rotate
+from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant import gradients
+from dsquant.weights.fp_quant.config import FPQuantConfig
 
-if TYPE_CHECKING:
-    from dsquant.weights.fp_quant.linear import FPQuantLinear
+
+class Held(NamedTuple):
+    """A layer's tensors during one call. It may hold others by the backward pass."""
+
+    config: FPQuantConfig
+    weight: Callable[[], Tensor]  # asked in each pass, because ZeRO-3 gives a carrier new memory
+    weight_global_scale: Tensor
+    act_global_scale: Tensor
+    rotation: Tensor
+
+    def packed(self) -> tuple[Fp4Packing, Parts]:
+        """Whole only while its engine, if it has one, has gathered it."""
+        weight = self.weight()
+        if not isinstance(weight, QuantizedWeight) or not isinstance(weight.packing, Fp4Packing):
+            raise UnsupportedError(
+                "this FPQuantLinear's packed weight is sharded, or was replaced, as by tying it"
+            )
+        parts = weight.require_whole("FPQuantLinear")
+        if "global_scales" in parts:  # the state dict's, which a checkpoint may fill in place
+            parts["global_scales"] = self.weight_global_scale
+        return weight.packing, parts
 
 
 class Product(torch.autograd.Function):
-    """`master` is None for a frozen weight, which is read from the layer in each pass because an
-    engine may have moved it."""
+    """`master` is None for a frozen weight."""
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, master: Tensor | None, bias: Tensor | None, layer: "FPQuantLinear"
+        ctx: Any, inputs: Tensor, master: Tensor | None, bias: Tensor | None, held: Held
     ) -> Tensor:
-        config = layer.config
         for_inputs, for_weight = ctx.needs_input_grad[:2]
-        clips = config.forward_method == "quest"
-        ctx.layer, ctx.config = layer, config
+        clips = held.config.forward_method == "quest"
+        ctx.held = held
         ctx.save_for_backward(inputs if for_weight or (for_inputs and clips) else None, master)
 
-        rounded = _round(layer, inputs, layer.act_global_scale)[0]
+        rounded = _round(held, inputs, held.act_global_scale)[0]
         bias = None if bias is None else bias.to(inputs.dtype)
-        if config.packed:
-            packing, parts = layer.packed_weight()
+        if held.config.packed:
+            packing, parts = held.packed()
             return packing.rotated_product(rounded, parts, bias)
-        weight = _rounded_weight(layer, master, inputs.dtype)[0]
+        weight = _rounded_weight(held, master, inputs.dtype)[0]
         return functional.linear(rounded, weight.to(inputs.dtype), bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        layer, config, (inputs, master) = ctx.layer, ctx.config, ctx.saved_tensors
+        held, config, (inputs, master) = ctx.held, ctx.held.config, ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad[:3]
         of_bias = grad.sum(0) if for_bias else None
         real = config.store_master_weights and not config.pseudoquantization
         if real and config.backward_dtype == "bf16":  # FP-Quant takes the operands as they were
-            of_inputs = grad @ _master(layer, master).to(grad.dtype) if for_inputs else None
+            of_inputs = grad @ _master(held, master).to(grad.dtype) if for_inputs else None
             return of_inputs, grad.T @ inputs if for_weight else None, of_bias, None
 
-        eight_bits, rotation = config.backward_dtype == "mxfp8", layer.forward_hadamard_matrix
+        eight_bits, rotation = config.backward_dtype == "mxfp8", held.rotation
         grad = gradients.mxfp8_gradient(grad) if eight_bits else grad
 
         def through(grad: Tensor, operand: Tensor, unclipped: Tensor | None) -> Tensor:
@@ -61,8 +84,8 @@ class Product(torch.autograd.Function):
 
         rounded = kept_inputs = None
         if inputs is not None:
-            rounded, kept_inputs = _round(layer, inputs, layer.act_global_scale, backward=True)
-        weight, kept_weight = _rounded_weight(layer, master, grad.dtype, backward=True)
+            rounded, kept_inputs = _round(held, inputs, held.act_global_scale, backward=True)
+        weight, kept_weight = _rounded_weight(held, master, grad.dtype, backward=True)
         of_inputs = through(grad, weight, kept_inputs) if for_inputs else None
         of_weight = None
         if for_weight and rounded is not None:
@@ -71,14 +94,14 @@ class Product(torch.autograd.Function):
 
 
 def _round(
-    layer: "FPQuantLinear", values: Tensor, global_scale: Tensor, backward: bool = False
+    held: Held, values: Tensor, global_scale: Tensor, backward: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The rotated, rounded values, and for a backward pass which ones quest did not clip.
 
     An MXFP8 backward pass rounds the values again before it divides by the global scale.
     """
-    config = layer.config
-    rounding = (config.codec, global_scale, layer.forward_hadamard_matrix)
+    config = held.config
+    rounding = (config.codec, global_scale, held.rotation)
     if backward and config.backward_dtype == "mxfp8" and config.forward_method == "abs_max":
         return minifloats.dequantize(*minifloats.quantize(values, *rounding), config.codec), None
     mask = backward and config.forward_method == "quest"
@@ -86,19 +109,19 @@ def _round(
 
 
 def _rounded_weight(
-    layer: "FPQuantLinear", master: Tensor | None, dtype: torch.dtype, backward: bool = False
+    held: Held, master: Tensor | None, dtype: torch.dtype, backward: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """As `_round` gives it, in whichever way the layer stores it."""
-    config = layer.config
+    config = held.config
     if config.store_master_weights:
-        return _round(layer, _master(layer, master), layer.weight_global_scale, backward)
+        return _round(held, _master(held, master), held.weight_global_scale, backward)
     if config.pseudoquantization:
-        return layer.dqweight, None
-    packing, parts = layer.packed_weight()
+        return held.weight(), None
+    packing, parts = held.packed()
     if config.backward_dtype == "mxfp8":
         return minifloats.dequantize(*packing.stored(parts)[:3]), None
     return minifloats.dequantize(*packing.stored(parts), dtype), None
 
 
-def _master(layer: "FPQuantLinear", master: Tensor | None) -> Tensor:
-    return layer.weight if master is None else master
+def _master(held: Held, master: Tensor | None) -> Tensor:
+    return held.weight() if master is None else master

@@ -1,6 +1,7 @@
 """FP-Quant's tensors: making them from a float weight, and reading them from a checkpoint."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels import minifloats
 from dsquant.kernels.fp4 import FOREIGN, Fp4Packing
 from dsquant.kernels.packing import Packing
-from dsquant.kernels.rotations import KINDS, rotation_matrix
+from dsquant.kernels.rotations import KINDS, rotate, rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.layers import packing_of
@@ -24,6 +25,7 @@ MATRICES = ("forward_hadamard_matrix", "backward_hadamard_matrix")
 BUFFERS = (*GLOBAL_SCALES, *MATRICES)
 WEIGHTS = ("weight", "dqweight", "qweight", "scales")
 
+_UNNOTICED_CLIPPING = 7 / 6  # no worse than rounding in E2M1's top interval
 _SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
 
@@ -125,6 +127,8 @@ def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
         first = next(iter(given.values()))
         adapted = layer._default_buffers(first.new_empty(0, dtype=adapted[MATRICES[0]].dtype))
     adapted |= _buffers(layer, given, prefix)
+    if floats and config.forward_dtype == "nvfp4" and GLOBAL_SCALES[0] not in given:
+        _warn_of_clipping(given["weight"], adapted, prefix)
 
     shape = (layer.out_features, layer.in_features)
     if rounded and config.packed:
@@ -138,6 +142,21 @@ def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
         for name in ("weight", *keys):
             state.pop(prefix + name, None)
     state.update({prefix + name: tensor for name, tensor in adapted.items()})
+
+
+def _warn_of_clipping(weight: Tensor, buffers: Mapping[str, Tensor], prefix: str) -> None:
+    """The layer's global scale may have been calibrated on other weights."""
+    matrix, values = buffers[MATRICES[0]], getattr(weight, "_local_tensor", weight).detach()
+    if values.is_meta or not values.numel() or values.shape[1] % len(matrix):
+        return
+    limit = minifloats.NVFP4_LARGEST / buffers[GLOBAL_SCALES[0]].item()
+    largest = rotate(values.float(), matrix).abs().max().item()
+    if limit * _UNNOTICED_CLIPPING < largest < torch.inf:
+        warnings.warn(
+            f"{prefix}weight reaches {largest:.3g} when rotated, and the global scale clips "
+            f"it at {limit:.3g}. Load full-precision weights before calibrating.",
+            stacklevel=1,
+        )
 
 
 def _entries(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
