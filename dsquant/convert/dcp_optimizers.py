@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dsquant.convert import optimizers
 from dsquant.convert.dcp_files import KeyPath, Reader
-from dsquant.convert.optimizers import Group, Moments
+from dsquant.convert.optimizers import Group, Kind
 from dsquant.errors import CheckpointError
 
 _LEARNING_RATE = re.compile(r"((?:.*?\.)??)param_groups\.(.+)\.lr")
@@ -44,7 +44,7 @@ class SavedOptimizer:
     groups: list[Group]
     group_nodes: list[Node]
     states: list[State]
-    moments: Moments
+    kind: Kind
 
 
 def find(reader: Reader) -> Iterator[SavedOptimizer]:
@@ -63,7 +63,7 @@ def _optimizer(reader: Reader, prefix: str, labels: list[str]) -> SavedOptimizer
         labels = sorted(labels, key=int)
     nodes = _nodes(reader, [f"{prefix}param_groups.{label}." for label in labels])
     groups = [{name: reader.read(node.stem + name) for name in node.names} for node in nodes]
-    moments = optimizers.moments_of(groups, f"{prefix}param_groups in {reader.folder}")
+    kind = optimizers.kind_of(groups, f"{prefix}param_groups in {reader.folder}")
     owners = [
         (number, f"{prefix}state.{parameter}.")
         for number, (label, group) in enumerate(zip(labels, groups, strict=True))
@@ -73,13 +73,14 @@ def _optimizer(reader: Reader, prefix: str, labels: list[str]) -> SavedOptimizer
     for position, node in enumerate(_nodes(reader, [stem for _, stem in owners])):
         if node.names:  # a parameter that had no gradient has no state
             names = {name.partition(".")[0] for name in node.names}
-            optimizers.check_keys(names, moments, f"{node.stem[:-1]} in {reader.folder}")
-            states.append(State(node, owners[position][0], position))
+            number, where = owners[position][0], f"{node.stem[:-1]} in {reader.folder}"
+            optimizers.check_keys(names, kind, groups[number], where)
+            states.append(State(node, number, position))
     known = {state.node.stem + name for state in states for name in state.node.names}
     for key in reader.entries.keys() - known:
         if key.startswith(f"{prefix}state."):
             raise CheckpointError(f"{key} in {reader.folder} belongs to no parameter group")
-    return SavedOptimizer(groups, nodes, states, moments)
+    return SavedOptimizer(groups, nodes, states, kind)
 
 
 def _nodes(reader: Reader, stems: list[str]) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,35 +10,69 @@ from dsquant import optim
 from dsquant.convert.request import Request
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.kernels.rules import Moment
+from dsquant.optim import masters
 
 Group = dict[str, Any]
 Moments = tuple[Moment, ...]
 
-ADAM: Moments = optim.Adam._moments
-ADEMAMIX: Moments = optim.AdEMAMix._moments
 COUNTERS = ("step", "noise_key")
+UNCOUNTED = 1  # the step of an SGD or a Lion that counts none; only the first step differs
 
 # Settings of other optimizers that dsquant lacks, each with the value at which it does nothing.
 _NEUTRAL = {"amsgrad": False, "bias_correction": True, "max_coeff": None}
 
 
-def moments_of(groups: Sequence[Group], where: str) -> Moments:
+class Kind(NamedTuple):
+    """An update rule, with dsquant's class for it and PyTorch's, if that has one."""
+
+    name: str
+    ours: Any
+    plain: Any = None
+
+    @property
+    def moments(self) -> Moments:
+        moments: Moments = self.ours._moments
+        return moments
+
+
+ADAM = Kind("Adam(W)", optim.Adam, torch.optim.Adam)
+ADEMAMIX = Kind("AdEMAMix", optim.AdEMAMix)
+LION = Kind("Lion", optim.Lion)
+SGD = Kind("SGD", optim.SGD, torch.optim.SGD)
+_BY_BETAS_AND_EPS = {(2, True): ADAM, (3, True): ADEMAMIX, (2, False): LION}
+
+
+def kind_of(groups: Sequence[Group], where: str) -> Kind:
     """The groups say what the state must hold, so a moment that was lost is noticed."""
-    counts = {len(group.get("betas", ())) if "eps" in group else 0 for group in groups}
-    if counts not in ({2}, {3}):
+    kinds = set(map(_kind_of_group, groups))
+    if len(kinds) != 1 or (kind := kinds.pop()) is None:
         raise UnsupportedError(
-            f"{where} is not of Adam, AdamW or AdEMAMix, which are all that can be converted: "
-            f"its groups have {sorted({key for group in groups for key in group})}"
+            f"{where} is not of Adam, AdamW or AdEMAMix, nor of Lion or SGD, which are all that "
+            f"can be converted: its groups have {sorted({key for g in groups for key in g})}"
         )
-    return ADAM if counts == {2} else ADEMAMIX
+    return kind
 
 
-def check_keys(keys: Collection[str], moments: Moments, where: str) -> None:
-    needed = {"step", *(moment.name for moment in moments)}
+def _kind_of_group(group: Group) -> Kind | None:
+    if group.keys() >= {"momentum", "dampening", "nesterov"}:
+        return SGD
+    return _BY_BETAS_AND_EPS.get((len(group.get("betas", ())), "eps" in group))
+
+
+def check_keys(keys: Collection[str], kind: Kind, group: Group, where: str) -> None:
+    needed = {moment.name for moment in kind.moments}
+    if is_ours(group) or kind not in (LION, SGD):
+        needed.add("step")
     if missing := needed - set(keys):
         raise CheckpointError(f"{where} lacks {sorted(missing)}; it has {sorted(keys)}")
-    if extra := set(keys) - needed - set(COUNTERS):
+    optional = {*COUNTERS, masters.KEY} if master_bits_of(group) > 16 else set(COUNTERS)
+    if extra := set(keys) - needed - optional:
         raise UnsupportedError(f"{where} holds {sorted(extra)}, which converting would drop")
+
+
+def counts_steps(kind: Kind, group: Group) -> bool:
+    """Whether the optimizer that loads `group` has a step count in its state."""
+    return is_ours(group) or kind is not SGD
 
 
 def whole_number(value: Any, where: str) -> int:
@@ -56,25 +90,37 @@ def bits_of(group: Mapping[str, Any]) -> int:
     return int(group.get("bits", 32))
 
 
+def master_bits_of(group: Mapping[str, Any]) -> int:
+    return int(group.get("master_bits", 16))
+
+
 @functools.cache
-def defaults(ours: bool) -> Group:
-    """A new Adam's group. AdamW has the same keys, and ignores a loaded kind of decay."""
-    return dict((optim.Adam if ours else torch.optim.Adam)([torch.zeros(0)]).defaults)
+def defaults(kind: Kind, ours: bool) -> Group:
+    """A new optimizer's group. AdamW has Adam's keys, and ignores a loaded kind of decay."""
+    make = kind.ours if ours else kind.plain
+    return dict(make([torch.zeros(0)]).defaults) if make else {}
 
 
-def convert_groups(groups: Sequence[Group], moments: Moments, request: Request) -> list[Group]:
+def convert_groups(groups: Sequence[Group], kind: Kind, request: Request) -> list[Group]:
     """Settings that only the old optimizer reads go; those of schedulers and engines stay."""
     was_ours = all(map(is_ours, groups))
     ours = request.optimizer == "dsquant" if request.optimizer else was_ours or bool(request.bits)
+    if kind is SGD and ours != was_ours:
+        for number in (number for number, group in enumerate(groups) if not group["momentum"]):
+            raise UnsupportedError(
+                f"group {number} has momentum=0, at which dsquant's SGD has state and PyTorch's "
+                "has none. Load the weights alone."
+            )
     if not ours:
         if set(request.bits or ()) - {32}:
             raise ConfigError("--optimizer torch keeps its state in 32 bits; leave out --bits")
-        if moments != ADAM:
+        if kind.plain is None:
+            loss = ", and its AdamW would drop the third moment" if kind is ADEMAMIX else ""
             raise UnsupportedError(
-                "PyTorch has no AdEMAMix, and its AdamW would drop the third moment. "
-                "Use --bits 32 for float32 state."
+                f"PyTorch has no {kind.name}{loss}. Use --bits 32 for float32 state."
             )
-        return [_without(group, defaults(True).keys() - defaults(False)) for group in groups]
+        only_ours = {*defaults(kind, True), "master_bits"} - defaults(kind, False).keys()
+        return [_without(group, only_ours) for group in groups]
 
     bits = request.bits or [bits_of(group) if was_ours else 8 for group in groups]
     if len(bits) not in (1, len(groups)):
@@ -86,7 +132,7 @@ def convert_groups(groups: Sequence[Group], moments: Moments, request: Request) 
         for key, neutral in _NEUTRAL.items():
             if group.get(key, neutral) != neutral:
                 raise UnsupportedError(f"group {number} has {key}={group[key]}; dsquant has not")
-        foreign = {*defaults(False), *_NEUTRAL} - defaults(True).keys()
+        foreign = {*defaults(kind, False), *_NEUTRAL} - defaults(kind, True).keys()
         converted.append({**_without(group, foreign), "bits": bits[number % len(bits)]})
     return converted
 
@@ -95,8 +141,7 @@ def _without(group: Group, keys: Collection[str]) -> Group:
     return {key: value for key, value in group.items() if key not in keys}
 
 
-def describe(groups: Sequence[Group], moments: Moments) -> str:
-    name = "Adam(W)" if moments == ADAM else "AdEMAMix"
+def describe(groups: Sequence[Group], kind: Kind) -> str:
     if not all(map(is_ours, groups)):
-        return f"plain {name}"
-    return f"dsquant {name} in {'/'.join(dict.fromkeys(str(g['bits']) for g in groups))} bits"
+        return f"plain {kind.name}"
+    return f"dsquant {kind.name} in {'/'.join(dict.fromkeys(str(g['bits']) for g in groups))} bits"

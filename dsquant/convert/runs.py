@@ -10,6 +10,7 @@ from dsquant import kernels
 from dsquant.convert.torch_files import Allocate
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels.formats import Codec, Encoded, Layout
+from dsquant.optim import masters
 from dsquant.tensors import stored
 
 _CHUNK_ELEMENTS = 2**20
@@ -21,6 +22,7 @@ class Vector(NamedTuple):
     data: torch.Tensor | Encoded
     name: str
     signed: bool | None = None  # None for weights, which may hold anything
+    correction: torch.Tensor | None = None  # of 16-bit weights, which then read as float32
 
     def read(self, start: int, length: int) -> torch.Tensor:
         if isinstance(self.data, Encoded):
@@ -30,6 +32,8 @@ class Vector(NamedTuple):
             stored.check_scales(blocks, self.name)
             return kernels.dequantize(blocks).narrow(0, start - first, length)
         values = self.data.detach().narrow(0, start, length)
+        if self.correction is not None:
+            return masters.join(values, self.correction.narrow(0, start, length))
         if self.signed is not None:
             check_values(values, self.signed, self.name)
         return values

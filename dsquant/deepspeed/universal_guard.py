@@ -1,19 +1,21 @@
-"""DeepSpeed's ds_to_universal copies two moments, and would drop a third without a word.
+"""DeepSpeed's ds_to_universal copies two moments, and would drop any other state without a word.
 
 It stops by itself at quantized moments, but not at float32 ones. It looks states up by their
 number, while loading takes any key that the groups list, so other keys stop it and nothing else.
 """
 
+from collections.abc import Collection
 from typing import Any
 
-from dsquant.kernels.rules import Moment
+from dsquant.optim import masters
 from dsquant.optim.base import QuantizedOptimizer
 
 _COPIED = {"exp_avg", "exp_avg_sq"}
 
 
-def state_key(number: int | str, moments: tuple[Moment, ...]) -> int | str:
-    if isinstance(number, str) or all(moment.name in _COPIED for moment in moments):
+def state_key(number: int | str, names: Collection[str]) -> int | str:
+    """`names` are those of the tensors in the optimizer's states."""
+    if isinstance(number, str) or _COPIED.issuperset(names):
         return number
     return f"dsquant-{number}"
 
@@ -24,7 +26,8 @@ def install(optimizer: QuantizedOptimizer[Any]) -> None:
 
 
 def _rename_states(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    moments, states = optimizer._moments, state_dict["state"]
-    state_dict["state"] = {state_key(key, moments): state for key, state in states.items()}
+    names, states = [moment.name for moment in optimizer._moments], state_dict["state"]
+    names += [masters.KEY] * any(masters.KEY in state for state in states.values())
+    state_dict["state"] = {state_key(key, names): state for key, state in states.items()}
     for group in state_dict["param_groups"]:
-        group["params"] = [state_key(key, moments) for key in group["params"]]
+        group["params"] = [state_key(key, names) for key in group["params"]]

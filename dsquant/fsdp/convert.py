@@ -24,6 +24,7 @@ from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.kernels import noise
 from dsquant.kernels.formats import Codec, Encoded, Layout
 from dsquant.kernels.rules import Moment
+from dsquant.optim import masters
 from dsquant.optim.placement import place
 from dsquant.optim.state_dict import step_counter
 from dsquant.tensors import stored
@@ -54,15 +55,16 @@ def plan(folder: Path, request: Request) -> Plan:
     reader, changes = Reader(folder), list[_Change]()
     before, after = [], []
     for saved in dcp_optimizers.find(reader):
-        groups = optimizers.convert_groups(saved.groups, saved.moments, request)
+        groups = optimizers.convert_groups(saved.groups, saved.kind, request)
         wrapper = request.wrapper or ("fsdp1" if _is_ours_under_fsdp1(saved) else None)
         changes += _group_changes(saved, groups)
         for state in saved.states:
             group = groups[state.group]
-            changes.append(_counter_change(reader, state, group, wrapper))
+            _require_corrections_fit(state.node, group, wrapper)
+            changes.append(_counter_change(reader, saved, state, group, wrapper))
             changes += _moment_changes(reader, saved, state, group, wrapper)
-        before.append(optimizers.describe(saved.groups, saved.moments))
-        after.append(optimizers.describe(groups, saved.moments))
+        before.append(optimizers.describe(saved.groups, saved.kind))
+        after.append(optimizers.describe(groups, saved.kind))
     replaced = {key for change in changes for key in change.replaced}
     kept = [key for key in reader.entries if key not in replaced]
 
@@ -88,15 +90,13 @@ def _is_ours_under_fsdp1(saved: SavedOptimizer) -> bool:
 def _was_dtensor(moment: _SavedMoment, saved: SavedOptimizer, state: State) -> bool:
     """A wrong guess gives other entries than the template's, which DCP refuses."""
     bits = optimizers.bits_of(saved.groups[state.group])
-    if_plain = place(torch.empty(moment.shape, device="meta"), saved.moments, bits)
+    if_plain = place(torch.empty(moment.shape, device="meta"), saved.kind.moments, bits)
     return math.prod(moment.pieces) > 1 or (if_plain.codecs[0].quantized and not moment.format)
 
 
 def _group_changes(saved: SavedOptimizer, groups: list[Group]) -> Iterator[_Change]:
     for node, old, new in zip(saved.group_nodes, saved.groups, groups, strict=True):
-        new = {**optimizers.defaults(optimizers.is_ours(new)), **new}
-        if saved.moments != optimizers.ADAM:
-            del new["decoupled_weight_decay"]
+        new = {**optimizers.defaults(saved.kind, optimizers.is_ours(new)), **new}
         values = {name: value for name, value in new.items() if name not in old or name == "bits"}
         replaced = [node.stem + name for name in old if name not in new or name in values]
         yield _Change(replaced, _BYTES_PER_ITEM * len(values), partial(_add, node, values))
@@ -107,11 +107,33 @@ def _add(node: Node, values: dict[str, Any], writer: Writer) -> None:
         writer.add(*node.entry(name), value)
 
 
-def _counter_change(reader: Reader, state: State, group: Group, wrapper: str | None) -> _Change:
-    node, ours = state.node, optimizers.is_ours(group)
-    where = f"{node.stem}step in {reader.folder}"
-    step = optimizers.whole_number(reader.read(node.stem + "step"), where)
-    counters: dict[str, Any] = {"step": step_counter(step) if ours else torch.tensor(float(step))}
+def _require_corrections_fit(node: Node, group: Group, wrapper: str | None) -> None:
+    """They are copied as they are. Nothing says which of the other entries is their weight."""
+    if not (names := [name for name in node.names if name.partition(".")[0] == masters.KEY]):
+        return
+    if not optimizers.is_ours(group):
+        problem = "which PyTorch's optimizers have no place for"
+    elif (names == [masters.KEY]) != (wrapper == "fsdp1"):
+        problem = "which FSDP1 stores otherwise than the other wrappers"
+    else:
+        return
+    raise UnsupportedError(
+        f"{node.stem}{masters.KEY} holds the low bits of a master weight, {problem}. Export the "
+        "weights with optimizer.fp32_state_dict(model). For the moments, load the state dict into "
+        "an optimizer without master_bits, and save that."
+    )
+
+
+def _counter_change(
+    reader: Reader, saved: SavedOptimizer, state: State, group: Group, wrapper: str | None
+) -> _Change:
+    node, ours, step = state.node, optimizers.is_ours(group), optimizers.UNCOUNTED
+    if "step" in node.names:
+        where = f"{node.stem}step in {reader.folder}"
+        step = optimizers.whole_number(reader.read(node.stem + "step"), where)
+    counters: dict[str, Any] = {}
+    if optimizers.counts_steps(saved.kind, group):
+        counters["step"] = step_counter(step) if ours else torch.tensor(float(step))
     if ours and wrapper != "fsdp1":
         kept = "noise_key" in node.names
         key = reader.read(node.stem + "noise_key") if kept else noise.digest(state.position)
@@ -123,7 +145,7 @@ def _counter_change(reader: Reader, state: State, group: Group, wrapper: str | N
 def _moment_changes(
     reader: Reader, saved: SavedOptimizer, state: State, group: Group, wrapper: str | None
 ) -> Iterator[_Change]:
-    node, moments = state.node, saved.moments
+    node, moments = state.node, saved.kind.moments
     found = [_saved_moment(reader, node, moment) for moment in moments]
     if len({moment.shape for moment in found}) > 1:
         shapes = ", ".join(f"{moment.key} is {moment.shape}" for moment in found)

@@ -1,9 +1,12 @@
 import pickle
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import dsquant
 from dsquant import DSQuantError
@@ -15,7 +18,7 @@ from tests.convert.support import (
     convert,
     size_of,
 )
-from tests.support import assert_identical, parameters, train
+from tests.support import assert_identical, floats, parameters, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -85,6 +88,73 @@ def test_each_group_takes_its_own_bits(tmp_path):
     assert entries["optimizer.state.1.exp_avg"].size == (70, 90)
 
 
+def single_job(make, seed):
+    """With a packed weight among the model's entries."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(64, 128), nn.Linear(128, 64)).bfloat16()
+    dsquant.quantize_weights(model[0])
+    optimizer = make(model[1].parameters(), lr=0.01 * seed)
+    train(optimizer, range(seed, 4))
+    return model, optimizer
+
+
+def entries_of(job):
+    return dict(zip(("model", "optimizer"), get_state_dict(*job), strict=True))
+
+
+SGD = partial(torch.optim.SGD, momentum=0.9)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options"),
+    [
+        (SGD, dsquant.SGD, ("--bits", 8)),
+        (dsquant.SGD, SGD, ("--optimizer", "torch")),
+        (dsquant.Lion, partial(dsquant.Lion, bits=4), ("--bits", 4)),
+        (*(partial(dsquant.AdamW, master_bits=24, bits=bits) for bits in (8, 32)), ("--bits", 32)),
+    ],
+)
+def test_one_moment_corrections_and_packed_weights(tmp_path, old, new, options):
+    saved, resumed = single_job(old, 1), single_job(new, 2)
+    dcp.save(entries_of(saved), checkpoint_id=tmp_path / "old")
+    dcp.save(entries := entries_of(resumed), checkpoint_id=tmp_path / "template")
+    convert(tmp_path / "old", tmp_path / "new", *options)
+    found, wanted = (
+        dcp.FileSystemReader(tmp_path / n).read_metadata() for n in ("new", "template")
+    )
+    assert found.state_dict_metadata.keys() == wanted.state_dict_metadata.keys()
+    dcp.load(entries, checkpoint_id=tmp_path / "new")
+    set_state_dict(
+        *resumed, model_state_dict=entries["model"], optim_state_dict=entries["optimizer"]
+    )
+
+    assert_identical(resumed[0][0].weight.parts, saved[0][0].weight.parts)
+    assert resumed[1].param_groups[0]["lr"] == 0.01
+    actual, expected = (
+        {
+            key: floats(value).float()
+            for key, value in job.state[model[1].weight].items()
+            if key not in ("step", "noise_key")
+        }
+        for model, job in (resumed, saved)
+    )
+    assert_moments_close(actual, expected, options[1] if options[0] == "--bits" else 8)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (dsquant.Lion, ("--optimizer", "torch"), "PyTorch has no Lion"),
+        (partial(dsquant.AdamW, master_bits=32), ("--optimizer", "torch"), "have no place"),
+        (partial(dsquant.AdamW, master_bits=32), ("--wrapper", "fsdp1"), "FSDP1 stores otherwise"),
+    ],
+)
+def test_what_the_new_optimizer_could_not_hold_is_refused(tmp_path, make, options, message):
+    dcp.save(entries_of(single_job(make, 1)), checkpoint_id=tmp_path / "old")
+    with pytest.raises(DSQuantError, match=message):
+        convert(tmp_path / "old", tmp_path / "new", *options)
+
+
 def cut_short(path):
     path.write_bytes(path.read_bytes()[:-100])
 
@@ -128,7 +198,8 @@ FAULTS = {
     "bias_correction=False": lambda old: save(
         old, change=lambda s: s["param_groups"][0].update(bias_correction=False)
     ),
-    "not of Adam, AdamW or AdEMAMix": lambda old: save(old, torch.optim.SGD, momentum=0.9),
+    "not of Adam, AdamW or AdEMAMix": lambda old: save(old, torch.optim.RMSprop),
+    "group 0 has momentum=0": lambda old: save(old, torch.optim.SGD),
     "holds no optimizer": lambda old: dcp.save({"weight": torch.ones(3)}, checkpoint_id=old),
 }
 

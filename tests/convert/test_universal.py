@@ -65,6 +65,37 @@ def test_the_third_moment_survives_a_round_trip_or_its_loss_is_named(ranks, tmp_
         convert(universal, tmp_path / "other")
 
 
+def test_corrections_leave_as_float32_master_weights(ranks, tmp_path, capsys):
+    job = config(2, "bf16 master", bits=32, master_bits=24)
+    saved = ranks(2).run(zero_jobs.save, job, tmp_path / "old")[0]
+    exact = saved[0]["masters"]["2.weight"]
+    assert not torch.equal(exact, exact.bfloat16().float())
+    with pytest.raises((KeyError, TypeError), match="^0$|list indices"):  # it would drop them
+        ds_to_universal(tmp_path / "old", tmp_path / "theirs")
+    universal = convert(tmp_path / "old", tmp_path / "universal", "--universal")
+    assert torch.equal(torch.load(universal / "tag/zero/2.weight/fp32.pt")["param"], exact)
+    plain = convert(tmp_path / "old", tmp_path / "plain", "--optimizer", "torch")
+    assert "master weights are now float32" in capsys.readouterr().out
+    new = convert(plain, tmp_path / "new", "--world-size", 3)
+    assert_resumed(ranks(3).run(zero_jobs.resume, config(2, "bf16", bits=None), new)[0], saved, 32)
+
+    path = tmp_path / "old/tag/bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
+    content = torch.load(path, weights_only=False)
+    content["optimizer_state_dict"]["base_optimizer_state"]["state"]["dsquant-0"].popitem()
+    torch.save(content, path)
+    with pytest.raises(DSQuantError, match="master_correction of .*rank_1.* is missing"):
+        convert(tmp_path / "old", tmp_path / "other")
+
+
+def test_sgd_is_exported_for_stage_2_alone(ranks, tmp_path):
+    saved = ranks(2).run(zero_jobs.save, config(3, name="SGD"), tmp_path / "old")[0]
+    with pytest.raises(DSQuantError, match="knows no SGD"):
+        convert(tmp_path / "old", tmp_path / "new", "--universal")
+    new = convert(tmp_path / "old", tmp_path / "new", "--universal", "--stage", 2)
+    target = {**config(2, name="SGD", bits=None), "checkpoint": {"load_universal": True}}
+    assert_resumed(ranks(2).run(zero_jobs.resume, target, new)[0], saved, 32)
+
+
 def test_an_export_whose_groups_stage_3_would_merge_is_refused(ranks, tmp_path):
     ranks(2).run(zero_jobs.save, config(3), tmp_path / "old")
     with pytest.raises(DSQuantError, match=r"the first one's \['weight_decay'\]"):

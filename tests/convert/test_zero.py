@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 ALIGNED = {"parameter_alignment": True}
 BF16_OPTIMIZER = "bf16, fp32 sums"
+LION = {"dtype": "bf16 master", "name": "Lion", "master_bits": 32}
 CASES = {
     "2 to 3 ranks": (2, config(2), 3, config(2)),
     "stage 2 to 3": (2, config(2, "bf16"), 3, config(3, "bf16")),
@@ -34,6 +35,9 @@ CASES = {
     "aligned, offload": (2, config(2, zero=ALIGNED), 3, config(2, offload=True, zero=ALIGNED)),
     "adopt": (2, config(2, bits=None), 3, config(3, bits=8)),
     "leave": (3, config(3, bits=4), 2, config(2, bits=None)),
+    "Lion, 32-bit masters": (2, config(2, **LION), 3, config(3, **LION, bits=4)),
+    "adopt SGD": (2, config(2, name="SGD", bits=None), 2, config(3, name="SGD")),
+    "leave SGD": (2, config(3, name="SGD"), 2, config(2, name="SGD", bits=None)),
     "plain": (2, config(3, bits=None), 3, config(3, bits=None)),
 }
 
@@ -116,6 +120,38 @@ def test_a_checkpoint_from_before_the_first_step(ranks, tmp_path):
     assert resumed[1]["progress"]["steps"] == [2]
 
 
+def test_packed_weights_move_between_all_stages(ranks, tmp_path, capsys):
+    def run(stage, count, source):
+        options = ("--stage", stage, "--world-size", count)
+        new = source and convert(
+            tmp_path / source, tmp_path / f"for {stage} from {source}", *options
+        )
+        saved = tmp_path / f"stage {stage}"
+        return ranks(count).run(zero_jobs.pass_on_packed_weights, config(stage, "bf16"), new, saved)
+
+    expected = run(2, 2, None)[0]
+    assert expected.isfinite().all()
+    for stage, count, source in [(3, 3, "stage 2"), (1, 2, "stage 3"), (2, 3, "stage 1")]:
+        assert_identical(run(stage, count, source), [expected] * count)
+    with pytest.raises(DSQuantError, match="lacks the flat form of FP-Quant's 11.weight"):
+        convert(tmp_path / "stage 1", tmp_path / "new", "--stage", 3)
+    convert(tmp_path / "stage 1", tmp_path / "new", "--universal", "--dry-run")
+    assert "restores no frozen or quantized weight" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (config(0), "saved without ZeRO"),
+        (config(2, bits=None, zero={"elastic_checkpoint": True}), "with elastic_checkpoint"),
+    ],
+)
+def test_jobs_whose_checkpoints_are_not_converted(ranks, tmp_path, job, message):
+    ranks(2).run(zero_jobs.save_unobserved, job, tmp_path / "old")
+    with pytest.raises(DSQuantError, match=message):
+        convert(tmp_path / "old", tmp_path / "new", "--world-size", 3)
+
+
 @pytest.fixture(scope="module")
 def job(ranks, tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
@@ -155,6 +191,25 @@ def test_a_model_file_of_another_save_is_noticed_in_stage_2(job, tmp_path):
     shutil.copy(earlier / "tag/mp_rank_00_model_states.pt", old / "tag")
     with pytest.raises(DSQuantError, match="model_states.pt is of another save"):
         convert(old, tmp_path / "new")
+
+
+def test_the_new_config_is_read_as_deepspeed_reads_it(job, tmp_path, capsys):
+    def plan(**zero):
+        (tmp_path / "new.json").write_text(json.dumps({"zero_optimization": zero}))
+        options = ("--deepspeed_config", tmp_path / "new.json", "--optimizer", "torch", "--dry-run")
+        convert(job[0] / "old", tmp_path / "new", *options)
+        return capsys.readouterr().out
+
+    assert "stage 2 on 2 rank(s), plain" in plan(stage="2", round_robin_gradients="false")
+    assert "sub_group_size 1000000000" in plan(stage=3, sub_group_size="auto")
+    for zero, message in [
+        ({"stage": 0}, "stage should be 1, 2 or 3"),
+        ({"stage": 3, "sub_group_size": -1}, "sub_group_size=-1"),
+        ({"stage": 3, "mics_shard_size": 2}, "with mics_shard_size"),
+        ({"stage": 3, "offload_optimizer": {"device": "nvme"}}, "copy of their swap folder"),
+    ]:
+        with pytest.raises(DSQuantError, match=message):
+            plan(**zero)
 
 
 OPTIM = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
@@ -197,6 +252,11 @@ FAULTS = {
         tag / MODEL, lambda c: c.update(epoch=LeavesAMark(tag.parent / "mark"))
     ),
     "tensor or pipeline parallelism": lambda tag, _: (tag / "mp_rank_01_model_states.pt").touch(),
+    "mixtures of experts": lambda tag, _: (tag / "layer_0_expert_1_model_states.pt").touch(),
+    "of the dtypes": lambda tag, _: edit(
+        tag / MODEL.replace("rank_1", "rank_0"),
+        lambda c: c["module"].update({"0.bias": torch.empty(0).half()}),
+    ),
     "NVMe": lambda tag, _: (tag / "offloaded_tensors").mkdir(),
 }
 

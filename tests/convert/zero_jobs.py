@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import dsquant
 from tests.engines import deepspeed_jobs
 from tests.support import floats
 
@@ -28,19 +29,32 @@ class Model(deepspeed_jobs.Network):
             nn.init.normal_(param, std=0.1)
 
 
+def with_packed_weights(seed):
+    """In an integer format, in NVFP4, and in a layer of FP-Quant."""
+    model = Model(seed)
+    model.extend([nn.Linear(53, 64), *(nn.Linear(64, size) for size in (64, 64, 53))])
+    dsquant.quantize_weights(model[9], "int4")
+    dsquant.quantize_weights(model[10], "nvfp4")
+    model[11] = dsquant.FPQuantLinear.from_linear(model[11], weight_global_scale=100.0 * seed)
+    return model
+
+
 def config(stage, *args, bits=8, **settings):
-    """`bits=None` is torch.optim.AdamW. A batch is the same at every world size."""
+    """`bits=None` is PyTorch's AdamW or SGD. A batch is the same at every world size."""
     made = deepspeed_jobs.make_config(stage, *args, bits=bits, **settings)
-    if bits is None:
+    if bits is None and settings.get("name") == "SGD":
+        made["optimizer"] = {"type": "SGD", "params": {"lr": 0.003, "momentum": 0.9}}
+        made["zero_allow_untested_optimizer"] = True
+    elif bits is None:
         made["optimizer"] = {"type": "AdamW", "params": {"lr": 0.003, "torch_adam": True}}
     made["gradient_accumulation_steps"] = 1
     return made
 
 
-def _start(config, seed):
+def _start(config, seed, make=Model):
     import dsquant.deepspeed  # noqa: F401
 
-    return deepspeed_jobs.start(copy.deepcopy(config), model=Model(seed))
+    return deepspeed_jobs.start(copy.deepcopy(config), model=make(seed))
 
 
 def _train(engine, steps):
@@ -62,23 +76,29 @@ def _observe(engine):
         engine.optimizer._hp_optimizer_states_linked = False
         engine.optimizer._lazy_init_hp_params_optimizer_state()
     states = list(optimizer.state.values())
-    kinds = [key for state in states[:1] for key in state if key.startswith("exp_avg")]
+    # Each read is a collective, and the universal loader fills a state in the order of a set.
+    keys = sorted(key for state in states[:1] for key in state)
+    kinds = [key for key in keys if key.startswith(("exp_avg", "momentum"))]
     trained = {name: p for name, p in engine.module.named_parameters() if p.requires_grad}
     with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
         module = {name: value.clone() for name, value in engine.module.state_dict().items()}
+    if "master_correction" in keys:
+        masters = dsquant.deepspeed.fp32_state_dict(engine)
+    else:
+        masters = {name: safe_get_full_fp32_param(p).float() for name, p in trained.items()}
     return {
         "module": module,
-        "masters": {name: safe_get_full_fp32_param(p).float() for name, p in trained.items()},
+        "masters": {name: masters[name] for name in trained},
         "moments": {
             f"{name}/{kind}": floats(safe_get_full_optimizer_state(param, kind)).clone()
             for name, param in trained.items()
             for kind in kinds
         },
         "progress": {
-            "steps": sorted({int(state["step"]) for state in states}),
+            "steps": sorted({int(state["step"]) for state in states if "exp_avg" in state}),
             "engine": (engine.global_steps, engine.skipped_steps),
             "groups": [
-                (group["lr"], tuple(group["betas"]), group["weight_decay"])
+                (group["lr"], tuple(group.get("betas", ())), group["weight_decay"])
                 for group in optimizer.param_groups
             ],
             "scheduler": engine.lr_scheduler.state_dict(),
@@ -97,6 +117,13 @@ def save(config, folder, steps=6):
     return _observe_twice(engine)
 
 
+def save_unobserved(config, folder):
+    engine = _start(config, seed=1)
+    _train(engine, [0])
+    engine.save_checkpoint(folder, "tag")
+    engine.destroy()
+
+
 def resume(config, folder, can_step=True):
     engine = _start(config, seed=2)
     with warnings.catch_warnings():
@@ -111,6 +138,20 @@ def resume(config, folder, can_step=True):
         _train(engine, [0])
     engine.destroy()
     return (now,)
+
+
+def pass_on_packed_weights(config, source, folder):
+    """The model's output after loading `source`, or else after a step. It is saved to `folder`."""
+    engine = _start(config, 2 if source else 1, with_packed_weights)
+    if source:
+        engine.load_checkpoint(str(source))
+    else:
+        _train(engine, [0])
+    engine.save_checkpoint(folder, "tag")
+    with torch.no_grad():
+        outputs = engine(torch.linspace(-1, 1, 202).view(2, 101).bfloat16())
+    engine.destroy()
+    return outputs
 
 
 def _observe_twice(engine):

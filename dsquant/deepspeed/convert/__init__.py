@@ -1,12 +1,11 @@
 """`dsquant convert` for DeepSpeed's checkpoints. It needs no model, no ranks and no GPU."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import hjson
-
+from dsquant.config import read_config
 from dsquant.convert import optimizers, torch_files
 from dsquant.convert.optimizers import Group
 from dsquant.convert.request import Plan, Request
@@ -14,8 +13,7 @@ from dsquant.deepspeed.convert import universal, zero
 from dsquant.deepspeed.convert.model_files import ModelFiles
 from dsquant.deepspeed.convert.partitioning import Scheme
 from dsquant.deepspeed.convert.saved import WEIGHTS, Saved
-from dsquant.errors import CheckpointError, ConfigError
-from dsquant.textfiles import read_text
+from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 
 
 def plan(folder: Path, request: Request) -> Plan:
@@ -35,12 +33,18 @@ def plan(folder: Path, request: Request) -> Plan:
         files |= universal.files(source, groups, scheme, flats)
         after = f"universal, for stage {3 if scheme.stage == 3 else '1 or 2'}"
     else:
+        if scheme.on_nvme and not optimizers.is_ours(groups[0]):
+            raise UnsupportedError(
+                "with offload_optimizer on NVMe, DeepSpeed's own optimizers load only a copy of "
+                "their swap folder. Pass the --deepspeed_config of a job without it."
+            )
         files |= zero.files(source, groups, scheme, config, flats)
         after = str(scheme)
     return torch_files.plan(
         files,
-        f"{source.description}, {optimizers.describe(source.groups, source.moments)}",
-        f"{after}, {optimizers.describe(groups, source.moments)}",
+        f"{source.description}, {optimizers.describe(source.groups, source.kind)}",
+        f"{after}, {optimizers.describe(groups, source.kind)}"
+        + "".join(f"\nNote    {note}" for note in _notes(source, groups, request)),
         source.entries,
     )
 
@@ -49,13 +53,12 @@ def _config(saved: Mapping[str, Any], request: Request) -> dict[str, Any]:
     """The saved config, with the ZeRO settings of the job that will resume."""
     config = dict(saved)
     if path := request.deepspeed_config:
-        text = read_text(path)
-        try:
-            given = hjson.loads(text, object_pairs_hook=dict)
-            config["zero_optimization"] = dict(given["zero_optimization"])
-            config["data_types"] = dict(given.get("data_types", {}))  # selects BF16_Optimizer
-        except (ValueError, LookupError, TypeError) as error:
-            raise ConfigError(f'{path} should be JSON with "zero_optimization": {error}') from error
+        given = read_config(path)
+        config["zero_optimization"] = given.get("zero_optimization")
+        config["data_types"] = given.get("data_types") or {}  # selects BF16_Optimizer
+        for key in ("zero_optimization", "data_types"):
+            if not isinstance(config[key], Mapping):
+                raise ConfigError(f'{path} should be JSON with "{key}" as an object')
     if request.stage:
         config["zero_optimization"] = {**config["zero_optimization"], "stage": request.stage}
     return config
@@ -65,8 +68,20 @@ def _groups(source: Saved, request: Request) -> list[Group]:
     if request.universal:
         reason = "the universal format is float32, for any world size"
         request.refuse(["bits", "optimizer", "world_size"], reason)
-        optimizer = "torch" if source.moments == optimizers.ADAM else "dsquant"
+        optimizer = "torch" if source.kind.plain else "dsquant"
         request = dataclasses.replace(request, bits=(32,), optimizer=optimizer)
-    groups = optimizers.convert_groups(source.groups, source.moments, request)
-    # With this key, groups that suit PyTorch's Adam suit DeepSpeed's too.
-    return [g if optimizers.is_ours(g) else {"bias_correction": True, **g} for g in groups]
+    groups = optimizers.convert_groups(source.groups, source.kind, request)
+    if source.kind is optimizers.ADAM and not optimizers.is_ours(groups[0]):
+        # With this key, groups that suit PyTorch's Adam suit DeepSpeed's too.
+        return [{"bias_correction": True, **group} for group in groups]
+    return groups
+
+
+def _notes(source: Saved, groups: list[Group], request: Request) -> Iterator[str]:
+    """What the output holds, and a job could still lose as it loads."""
+    if any(map(source.correction_dtype, source.groups)) and (
+        request.universal or not optimizers.is_ours(groups[0])
+    ):
+        yield "master weights are now float32; a job with bf16 master weights will round them"
+    if request.universal and source.model.has_frozen:
+        yield "DeepSpeed's universal loader restores no frozen or quantized weight"

@@ -13,6 +13,7 @@ from dsquant.convert.runs import Run, Vector
 from dsquant.convert.torch_files import Allocate, Build
 from dsquant.deepspeed import internals
 from dsquant.deepspeed.convert.partitioning import Flat, Scheme, Shapes, share
+from dsquant.deepspeed.internals import copied_swap_folder, frozen
 from dsquant.errors import CheckpointError, UnsupportedError
 
 _WHOLE = "mp_rank_00_model_states.pt"
@@ -24,7 +25,6 @@ _FOREIGN = {
     "expp_rank_*": "mixtures of experts",
     "layer_*": "pipeline parallelism",
     "*mp_rank_01_*": "tensor or pipeline parallelism",
-    "offloaded_tensors": "DeepSpeed's own optimizers on NVMe",
 }
 
 
@@ -46,6 +46,11 @@ class ModelFiles:
         for pattern, set_up in _FOREIGN.items():
             for path in folder.glob(pattern):
                 raise UnsupportedError(f"{path}: checkpoints of {set_up} are not converted")
+        if (copies := folder / copied_swap_folder.NAME).exists():
+            raise UnsupportedError(
+                f"{copies} holds the state of DeepSpeed's own optimizer on NVMe, which is not "
+                "converted. Resume on NVMe with a dsquant optimizer, and convert what that saves."
+            )
         self.partitioned = any(folder.glob(_PARTITIONED.format("*")))
         self.paths = [folder / (_PARTITIONED.format(0) if self.partitioned else _WHOLE)]
         self.first = first = load(self.paths[0], _NEEDED)
@@ -77,7 +82,14 @@ class ModelFiles:
             for alias, name in ties
             if alias in first["module"] and (self.partitioned or first["module"][alias].numel())
         }
+        # Below stage 3 a packed FPQuantLinear has these keys in place of its weight's.
+        self._apart = {
+            name: [f"{stem}qweight", f"{stem}scales"]
+            for name in first.get(frozen.KEY, ())
+            if f"{(stem := name.removesuffix('weight'))}qweight" in first["module"]
+        }
         self._frozen = self._frozen_shapes()
+        self.has_frozen = bool(self._frozen or self._apart)
         self._frozen_runs = {name: self._frozen_parts(name) for name in self._frozen}
 
     def _dtype(self) -> torch.dtype:
@@ -91,6 +103,8 @@ class ModelFiles:
     def _frozen_shapes(self) -> Shapes:
         if self.scheme.stage > 1:
             return dict(self.first.get("frozen_param_shapes") or {})
+        if self._apart:  # DeepSpeed takes a list of all or of none, and then reads the module's
+            return {}
         others = {*self.trained, *self._ties, *self.first["buffer_names"]}
         return {  # stage 1 does not list them
             name: value.shape
@@ -123,7 +137,13 @@ class ModelFiles:
     ) -> dict[str, Build]:
         """The files for `scheme`. `weights` gives a trained parameter's master copy."""
         if self.partitioned != (scheme.stage == 3):
-            for name in (self.trained.keys() | self._frozen.keys()) - self.first["module"].keys():
+            for name in self._apart.keys() - self._frozen.keys():
+                raise UnsupportedError(
+                    f"{self.paths[0]} lacks the flat form of FP-Quant's {name}, which stage 3 "
+                    "needs. Stage 2 saves it, without exclude_frozen_parameters."
+                )
+            held = self.first["module"].keys() | self._apart.keys()
+            for name in (self.trained.keys() | self._frozen.keys()) - held:
                 raise UnsupportedError(
                     f"{self.paths[0]}: the model's state dict does not hold {name} under that "
                     "name, so it cannot move to or from stage 3"
@@ -157,8 +177,8 @@ class ModelFiles:
                 else:  # left out by exclude_frozen_parameters
                     del module[alias]
         saved = self.first.get("frozen_param_fragments") or {}
-        frozen = {name: module.get(name, saved.get(name)) for name in self._frozen}
-        return {**self.first, **changes, "module": module, "frozen_param_fragments": frozen or None}
+        values = {name: module.get(name, saved.get(name)) for name in self._frozen}
+        return {**self.first, **changes, "module": module, "frozen_param_fragments": values or None}
 
     def _part(
         self, changes: dict[str, Any], rank: int, world_size: int, allocate: Allocate
@@ -168,9 +188,13 @@ class ModelFiles:
         module = copy.copy(state["module"])
         for name in module.keys() & {*self.trained, *self._frozen, *self._ties}:
             module[name] = torch.empty(0, dtype=module[name].dtype)
-        frozen = {}
+        for name, keys in self._apart.items():
+            module[name] = torch.empty(0, dtype=self.dtype)
+            for key in keys:
+                del module[key]
+        values = {}
         for name, shape in self._frozen.items():
             size = share(shape.numel(), world_size)
             parts = list(runs.cut(self._frozen_runs[name], rank * size, size))
-            frozen[name] = runs.gather(parts, (size,), self._frozen_dtype(name), allocate)
-        return {**state, **changes, "module": module, "frozen_param_fragments": frozen or None}
+            values[name] = runs.gather(parts, (size,), self._frozen_dtype(name), allocate)
+        return {**state, **changes, "module": module, "frozen_param_fragments": values or None}

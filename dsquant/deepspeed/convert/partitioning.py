@@ -1,19 +1,28 @@
 """Where ZeRO puts each element of each parameter."""
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import pydantic
 import torch
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from dsquant.errors import ConfigError, UnsupportedError
 
 Shapes = dict[str, torch.Size]
 
-_DEFAULT_SUB_GROUP_SIZE = 10**9
+_SETTINGS = (
+    "stage",
+    "sub_group_size",
+    "round_robin_gradients",
+    "parameter_alignment",
+    "elastic_checkpoint",
+    "offload_optimizer",
+    "cpu_offload",
+)
 _PARTITION_MULTIPLE = 2  # elements, in stages 1 and 2
 _PARAMETER_ALIGNMENT = 16  # bytes, under zero_optimization.parameter_alignment
 
@@ -82,26 +91,21 @@ class Scheme:
     sub_group_size: int
     round_robin: bool
     alignment: int  # elements
+    on_nvme: bool  # the optimizer's state, which changes no partition
 
     @classmethod
     def of(cls, config: Mapping[str, Any], world_size: int, dtype: torch.dtype) -> "Scheme":
-        zero = config["zero_optimization"]
-        stage, size = zero.get("stage"), zero.get("sub_group_size", _DEFAULT_SUB_GROUP_SIZE)
-        if stage not in (1, 2, 3):
-            raise ConfigError(f"zero_optimization.stage should be 1, 2 or 3, not {stage!r}")
-        if not isinstance(size, int | float) or not 0 <= size < math.inf:
-            raise ConfigError(f"zero_optimization.sub_group_size should be a number, not {size!r}")
-        for key in ("mics_shard_size", "elastic_checkpoint"):
-            if zero.get(key) not in (None, False, -1):
-                raise UnsupportedError(f"checkpoints with {key} are not converted")
+        zero = _zero_settings(config["zero_optimization"])
+        stage, size = int(zero.stage), int(zero.sub_group_size)
+        offload = zero.offload_optimizer and zero.offload_optimizer.device
+        on_nvme = stage == 3 and offload == "nvme"
         # DeepSpeed's BF16_Optimizer and stage 3 ignore the last two settings.
         float32_sums = (config.get("data_types") or {}).get("grad_accum_dtype") == "fp32"
-        offloads = (zero.get("offload_optimizer") or {}).get("device") == "cpu"
-        offloads = offloads or zero.get("cpu_offload")
-        if stage == 3 or (stage == 1 and dtype == torch.bfloat16 and float32_sums and not offloads):
-            return cls(stage, world_size, int(size), False, 1)
-        alignment = _PARAMETER_ALIGNMENT // dtype.itemsize if zero.get("parameter_alignment") else 1
-        return cls(stage, world_size, int(size), bool(zero.get("round_robin_gradients")), alignment)
+        bf16_optimizer = stage == 1 and dtype == torch.bfloat16 and float32_sums
+        if stage == 3 or (bf16_optimizer and offload != "cpu"):
+            return cls(stage, world_size, size, False, 1, on_nvme)
+        alignment = _PARAMETER_ALIGNMENT // dtype.itemsize if zero.parameter_alignment else 1
+        return cls(stage, world_size, size, zero.round_robin_gradients, alignment, on_nvme)
 
     def __str__(self) -> str:
         words = [f"ZeRO stage {self.stage} on {self.world_size} rank(s)"]
@@ -145,3 +149,24 @@ class Scheme:
             sub_groups[-1][name] = shape
             filled += share(shape.numel(), self.world_size)
         return sub_groups
+
+
+def _zero_settings(given: Mapping[str, Any]) -> Any:
+    """As DeepSpeed reads them: "false" is false, "3" is 3, and "auto" is the default."""
+    try:
+        zero = DeepSpeedZeroConfig(**{key: given[key] for key in _SETTINGS if key in given})
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise ConfigError(
+            f"zero_optimization.{key}={problem['input']!r}: {problem['msg']}"
+        ) from None
+    if zero.stage not in (1, 2, 3):
+        raise ConfigError(
+            f"zero_optimization.stage should be 1, 2 or 3, not {given.get('stage')!r}"
+        )
+    uses_mics = given.get("mics_shard_size") not in (None, False, -1)
+    if zero.elastic_checkpoint or uses_mics:
+        key = "mics_shard_size" if uses_mics else "elastic_checkpoint"
+        raise UnsupportedError(f"checkpoints with {key} are not converted")
+    return zero

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from dsquant.convert.optimizers import Group, Moments
+from dsquant.convert.optimizers import Group, Kind, master_bits_of
 from dsquant.convert.runs import Run
 from dsquant.deepspeed.convert.model_files import ModelFiles
 from dsquant.deepspeed.convert.partitioning import Shapes
 from dsquant.errors import CheckpointError
+from dsquant.optim import masters
 
-WEIGHTS = "fp32"  # the master weights, beside the moments' names
+WEIGHTS = "fp32"  # the master weights, beside the names of the optimizer's states
+EXACT = "exact"  # the same with their corrections, if they have any
 _ENGINE_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
 
 
@@ -24,10 +26,19 @@ class Saved:
     groups: list[Group]
     shapes: list[Shapes]  # of each group's parameters, in the optimizer's order
     steps: list[int | None]  # of each group; None before its first step
-    moments: Moments
+    kind: Kind
     master_dtype: torch.dtype
     engine_state: dict[str, Any]
-    runs: Callable[[str, str], Sequence[Run]]  # of a parameter's weights or moment
+    runs: Callable[[str, str], Sequence[Run]]  # of a parameter's weights or state
+
+    def correction_dtype(self, group: Group) -> torch.dtype | None:
+        """Of what these master weights have beside them in a group of such settings."""
+        return correction_dtype(self.master_dtype, group)
+
+
+def correction_dtype(master_dtype: torch.dtype, group: Group) -> torch.dtype | None:
+    master = torch.empty(0, dtype=master_dtype)
+    return masters.correction_dtype(master, master_bits_of(group))
 
 
 def engine_state(saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from dsquant.convert.torch_files import Allocate, Build
 from dsquant.deepspeed.convert import model_files, saved, zero
 from dsquant.deepspeed.convert.model_files import ModelFiles
 from dsquant.deepspeed.convert.partitioning import Flat, Scheme
-from dsquant.deepspeed.convert.saved import WEIGHTS, Saved
+from dsquant.deepspeed.convert.saved import EXACT, WEIGHTS, Saved
 from dsquant.errors import CheckpointError, UnsupportedError
 
 FOLDER = "zero"
@@ -30,25 +30,26 @@ def read(folder: Path, model: ModelFiles) -> Saved:
             f"{folder} was made from a job with round_robin_gradients, whose parameters "
             "ds_to_universal mixes up. Convert the ZeRO checkpoint itself."
         )
-    moments = optimizers.moments_of(groups, where)
+    kind = optimizers.kind_of(groups, where)
     shapes, steps = saved.shapes_by_group(model, groups, where), saved.Steps()
-    signs = {WEIGHTS: None, **{moment.name: moment.signed for moment in moments}}
+    signs = {WEIGHTS: None, **{moment.name: moment.signed for moment in kind.moments}}
     found: dict[tuple[str, str], list[Run]] = {}
     for number, group in enumerate(shapes):
         for name, shape in group.items():
             files = folder / FOLDER / name
-            kinds = {path.stem for path in files.glob("*.pt")}
+            parts = {path.stem for path in files.glob("*.pt")}
             # Stage 3 keeps the step counts with the common state.
             counted = {"step"} if model.partitioned else set()
-            optimizers.check_keys((kinds | counted) - {WEIGHTS}, moments, str(files))
+            optimizers.check_keys((parts | counted) - {WEIGHTS}, kind, groups[number], str(files))
             if model.partitioned:
                 step = _stage3_step(common, groups[number], where)
             else:
                 step = model_files.load(files / "step.pt")
             steps.note(number, optimizers.whole_number(step, f"step of {files}"), str(files))
-            for kind, signed in signs.items():
-                vector = _vector(files / f"{kind}.pt", shape, signed)
-                found[name, kind] = [Run(0, shape.numel(), vector, 0)]
+            for part, signed in signs.items():
+                vector = _vector(files / f"{part}.pt", shape, signed)
+                found[name, part] = [Run(0, shape.numel(), vector, 0)]
+            found[name, EXACT] = found[name, WEIGHTS]
     return Saved(
         description=f"universal, from {scheme}",
         entries=[FOLDER, *(path.name for path in model.paths)],
@@ -56,10 +57,10 @@ def read(folder: Path, model: ModelFiles) -> Saved:
         groups=groups,
         shapes=shapes,
         steps=steps.of(groups),
-        moments=moments,
+        kind=kind,
         master_dtype=torch.float32,
         engine_state=saved.engine_state(common),
-        runs=lambda name, kind: found[name, kind],
+        runs=lambda name, part: found[name, part],
     )
 
 
@@ -103,17 +104,18 @@ def files(
             if "/" in name or not name.strip("."):
                 raise UnsupportedError(f"the parameter {name!r} cannot give its name to a folder")
             built[f"{FOLDER}/{name}/step.pt"] = partial(_constant, step)
-            for kind in (WEIGHTS, *(moment.name for moment in source.moments)):
-                built[f"{FOLDER}/{name}/{kind}.pt"] = partial(
-                    _dense, source.runs(name, kind), shape
-                )
+            for part in (WEIGHTS, *(moment.name for moment in source.kind.moments)):
+                values = source.runs(name, EXACT if part == WEIGHTS else part)
+                built[f"{FOLDER}/{name}/{part}.pt"] = partial(_dense, values, shape)
     return built
 
 
 def _refuse_what_stage3_loses(source: Saved, groups: list[Group], steps: list[Any]) -> None:
     loader = "DeepSpeed's stage 3 loader of universal checkpoints"
-    if source.moments != optimizers.ADAM:
+    if source.kind is optimizers.ADEMAMIX:
         raise UnsupportedError(f"{loader} would drop the third moment. {_DIRECT}")
+    if source.kind is not optimizers.ADAM:
+        raise UnsupportedError(f"{loader} knows no {source.kind.name}. {_DIRECT}")
     first = groups[0]
     differing = {key for group in groups for key in group if group[key] != first.get(key)}
     differing = differing - {"params", "name", "param_names"} | (

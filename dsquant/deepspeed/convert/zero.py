@@ -10,16 +10,17 @@ import deepspeed
 import torch
 
 from dsquant.convert import optimizers, runs
-from dsquant.convert.optimizers import Group
+from dsquant.convert.optimizers import Group, Kind
 from dsquant.convert.runs import Run, Vector
 from dsquant.convert.torch_files import Allocate, Build
 from dsquant.deepspeed import internals, universal_guard
 from dsquant.deepspeed.convert import model_files, saved
 from dsquant.deepspeed.convert.model_files import ModelFiles, require
 from dsquant.deepspeed.convert.partitioning import Flat, Scheme
-from dsquant.deepspeed.convert.saved import WEIGHTS, Saved
+from dsquant.deepspeed.convert.saved import EXACT, WEIGHTS, Saved
 from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.kernels.rules import Moment
+from dsquant.optim import masters
 from dsquant.optim.placement import place
 from dsquant.tensors import stored
 
@@ -42,32 +43,33 @@ def read(folder: Path, model: ModelFiles) -> Saved:
     ranks = [_load_rank(path, scheme) for path in paths]
     optimizer_key, masters_key = _keys(scheme.stage)
     groups = ranks[0][optimizer_key]["param_groups"]
-    moments = optimizers.moments_of(groups, str(paths[0]))
+    kind = optimizers.kind_of(groups, str(paths[0]))
     flats = _saved_flats(model, ranks[0], groups, str(paths[0]))
 
     found: dict[tuple[str, str], list[Run]] = defaultdict(list)
     steps = saved.Steps()
     for rank, (path, content) in enumerate(zip(paths, ranks, strict=True)):
-        optimizer, masters = content[optimizer_key], content[masters_key]
-        if repr(optimizer["param_groups"]) != repr(groups) or len(masters) != len(flats):
+        optimizer, weights = content[optimizer_key], content[masters_key]
+        if repr(optimizer["param_groups"]) != repr(groups) or len(weights) != len(flats):
             raise CheckpointError(f"{path} is of another save than {paths[0]}: the groups differ")
         keys = [key for group in groups for key in group["params"]]
-        for number, (flat, master, key) in enumerate(zip(flats, masters, keys, strict=True)):
+        for number, (flat, master, key) in enumerate(zip(flats, weights, keys, strict=True)):
             where, state = f"partition {number} in {path}", optimizer["state"].get(key)
             if master.shape not in ((flat.size,), (flat.saved_size(rank),)):
                 raise CheckpointError(
                     f"{where} has {master.numel()} weights, and {model.paths[0]} implies "
                     f"{flat.saved_size(rank)}"
                 )
-            vectors, step = {WEIGHTS: Vector(master, where)}, None
+            vectors, step = dict.fromkeys((WEIGHTS, EXACT), Vector(master, where)), None
             if state:
-                optimizers.check_keys(state, moments, where)
-                step = optimizers.whole_number(state["step"], f"step of {where}")
-                vectors |= {m.name: _moment(state[m.name], m, flat.size, where) for m in moments}
+                optimizers.check_keys(state, kind, groups[flat.group], where)
+                step = state.get("step", optimizers.UNCOUNTED)
+                step = optimizers.whole_number(step, f"step of {where}")
+                vectors |= _state_vectors(state, kind, groups[flat.group], master, flat, where)
             steps.note(flat.group, step, where)
             for name, start, length, offset in flat.pieces(rank):
-                for kind, vector in vectors.items():
-                    found[name, kind].append(Run(start, length, vector, offset))
+                for part, vector in vectors.items():
+                    found[name, part].append(Run(start, length, vector, offset))
     if scheme.stage < 3:
         _require_same_weights(model, {name: found[name, WEIGHTS][0] for name in model.trained})
     return Saved(
@@ -77,10 +79,10 @@ def read(folder: Path, model: ModelFiles) -> Saved:
         groups=groups,
         shapes=saved.shapes_by_group(model, groups, str(paths[0])),
         steps=steps.of(groups),
-        moments=moments,
+        kind=kind,
         master_dtype=ranks[0][masters_key][0].dtype,
         engine_state=saved.engine_state(ranks[0]),
-        runs=lambda name, kind: found[name, kind],
+        runs=lambda name, part: found[name, part],
     )
 
 
@@ -89,8 +91,10 @@ def _require_same_weights(model: ModelFiles, first_runs: dict[str, Run]) -> None
     module, differing = model.first["module"], []
     for name in first_runs.keys() & module.keys():
         run, weights = first_runs[name], module[name].reshape(-1)
-        masters = run.vector.read(run.offset, min(run.length, _SAMPLE)).to(weights.dtype)
-        differing.append(not masters.allclose(weights[: len(masters)], 0, 0, equal_nan=True))
+        exact = run.vector.read(run.offset, min(run.length, _SAMPLE)).float()
+        # A weight with a correction rounds ties otherwise than a cast does.
+        gap, least = ((exact - w).abs() for w in (weights[: len(exact)], exact.to(weights.dtype)))
+        differing.append(not gap.allclose(least, 0, 0, equal_nan=True))
     if 2 * sum(differing) > len(differing):
         raise CheckpointError(
             f"{model.paths[0]} is of another save than the optimizer's files: the weights differ"
@@ -122,6 +126,26 @@ def _saved_flats(model: ModelFiles, content: Any, groups: list[Group], where: st
             raise CheckpointError(f"{where} has other parameters than {model.paths[0]}")
         flats.append(Flat(group, shapes, scheme.world_size, paddings if scheme.stage < 3 else None))
     return flats
+
+
+def _state_vectors(
+    state: Any, kind: Kind, group: Group, master: torch.Tensor, flat: Flat, where: str
+) -> dict[str, Vector]:
+    vectors = {m.name: _moment(state[m.name], m, flat.size, where) for m in kind.moments}
+    needed, correction = saved.correction_dtype(master.dtype, group), None
+    name = f"{masters.KEY} of {where}"
+    if masters.KEY in state:
+        stored_form = masters.stored_tensor(state[masters.KEY], torch.Size([flat.size]), name)
+        correction = masters.from_stored(stored_form)
+    if (found := None if correction is None else correction.dtype) != needed:
+        raise CheckpointError(
+            f"{name} is {found or 'missing'}, and {master.dtype} weights with "
+            f"master_bits={optimizers.master_bits_of(group)} have {needed}"
+        )
+    if correction is not None:
+        vectors[masters.KEY] = Vector(correction, name)
+        vectors[EXACT] = Vector(master, where, correction=correction)
+    return vectors
 
 
 def _moment(value: Any, moment: Moment, size: int, where: str) -> Vector:
@@ -167,18 +191,23 @@ def _rank_file(
     rank: int,
     allocate: Allocate,
 ) -> dict[str, Any]:
-    keys = [universal_guard.state_key(number, source.moments) for number in range(len(flats))]
-    masters, states = [], {}
+    names = [moment.name for moment in source.kind.moments]
+    names += [masters.KEY] * any(map(source.correction_dtype, groups))
+    keys = [universal_guard.state_key(number, names) for number in range(len(flats))]
+    part, dtype = WEIGHTS, source.master_dtype
+    if masters.KEY not in names and any(map(source.correction_dtype, source.groups)):
+        part, dtype = EXACT, torch.float32  # the new optimizer has no corrections
+    weights, states = [], {}
     for key, flat in zip(keys, flats, strict=True):
-        weights, shape = _partition(source, flat, rank, WEIGHTS), (flat.saved_size(rank),)
-        masters.append(runs.gather(weights, shape, source.master_dtype, allocate))
+        shape = (flat.saved_size(rank),)
+        weights.append(runs.gather(_partition(source, flat, rank, part), shape, dtype, allocate))
         if source.steps[flat.group] is not None:
             states[key] = _state(source, flat, rank, groups[flat.group], allocate)
     optimizer_key, masters_key = _keys(scheme.stage)
     content = {
         **common_state(source, scheme),
         optimizer_key: {"state": states, "param_groups": listed(groups, flats, keys)},
-        masters_key: masters,
+        masters_key: weights,
         "partition_count": scheme.world_size,
     }
     if scheme.stage < 3:
@@ -196,20 +225,25 @@ def _rank_file(
     }
 
 
-def _partition(source: Saved, flat: Flat, rank: int, kind: str) -> list[Run]:
+def _partition(source: Saved, flat: Flat, rank: int, part: str) -> list[Run]:
     return [
         run
         for name, start, length, offset in flat.pieces(rank)
-        for run in runs.cut(source.runs(name, kind), start, length, offset)
+        for run in runs.cut(source.runs(name, part), start, length, offset)
     ]
 
 
 def _state(source: Saved, flat: Flat, rank: int, group: Group, allocate: Allocate) -> Any:
     """Without a noise key, so that loading gives the partition the one of its new position."""
     master = torch.empty(flat.size, device="meta")
-    placement = place(master, source.moments, optimizers.bits_of(group), flat.world_size)
-    state: dict[str, Any] = {"step": source.steps[flat.group]}
-    for moment, codec in zip(source.moments, placement.codecs, strict=True):
+    placement = place(master, source.kind.moments, optimizers.bits_of(group), flat.world_size)
+    state: dict[str, Any] = {}
+    if optimizers.counts_steps(source.kind, group):
+        state["step"] = source.steps[flat.group]
+    if dtype := source.correction_dtype(group):
+        parts = _partition(source, flat, rank, masters.KEY)
+        state[masters.KEY] = masters.pack(runs.gather(parts, master.shape, dtype, allocate))
+    for moment, codec in zip(source.kind.moments, placement.codecs, strict=True):
         parts = _partition(source, flat, rank, moment.name)
         if codec.quantized:
             state[moment.name] = stored.pack(runs.encode(parts, codec, placement.layout, allocate))
