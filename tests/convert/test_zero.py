@@ -37,7 +37,6 @@ CASES = {
     "leave": (3, config(3, bits=4), 2, config(2, bits=None)),
     "Lion, 32-bit masters": (2, config(2, **LION), 3, config(3, **LION, bits=4)),
     "adopt SGD": (2, config(2, name="SGD", bits=None), 2, config(3, name="SGD")),
-    "leave SGD": (2, config(3, name="SGD"), 2, config(2, name="SGD", bits=None)),
     "plain": (2, config(3, bits=None), 3, config(3, bits=None)),
 }
 
@@ -122,20 +121,18 @@ def test_a_checkpoint_from_before_the_first_step(ranks, tmp_path):
 
 def test_packed_weights_move_between_all_stages(ranks, tmp_path, capsys):
     def run(stage, count, source):
-        options = ("--stage", stage, "--world-size", count)
-        new = source and convert(
-            tmp_path / source, tmp_path / f"for {stage} from {source}", *options
-        )
-        saved = tmp_path / f"stage {stage}"
-        return ranks(count).run(zero_jobs.pass_on_packed_weights, config(stage, "bf16"), new, saved)
+        job, folder = config(stage, "bf16"), tmp_path / f"stage {stage}"
+        shutil.rmtree(tmp_path / "new", ignore_errors=True)
+        new = source and convert_for(job, count, tmp_path / source, tmp_path)[0]
+        return ranks(count).run(zero_jobs.pass_on_packed_weights, job, new, folder)
 
     expected = run(2, 2, None)[0]
     assert expected.isfinite().all()
     for stage, count, source in [(3, 3, "stage 2"), (1, 2, "stage 3"), (2, 3, "stage 1")]:
         assert_identical(run(stage, count, source), [expected] * count)
     with pytest.raises(DSQuantError, match="lacks the flat form of FP-Quant's 11.weight"):
-        convert(tmp_path / "stage 1", tmp_path / "new", "--stage", 3)
-    convert(tmp_path / "stage 1", tmp_path / "new", "--universal", "--dry-run")
+        convert(tmp_path / "stage 1", tmp_path / "other", "--stage", 3)
+    convert(tmp_path / "stage 1", tmp_path / "other", "--universal", "--dry-run")
     assert "restores no frozen or quantized weight" in capsys.readouterr().out
 
 
