@@ -4,6 +4,8 @@ speed   Stock DeepSpeed in bf16 beside dsquant. Bytes are the kernel's count. "I
         spent starting reads and waiting for them, and "compute" is all the rest.
 memory  A model that is larger than the process may be (RLIMIT_DATA, which covers the heap and every
         private mapping) is loaded and run. Loading it into memory under that limit is the control.
+
+optimizer_swap.py gives the bytes and the time of a training step.
 """
 
 import argparse
@@ -136,12 +138,16 @@ def generate(name: str, folder: Path, width: int, tokens: int) -> dict[str, Any]
     return measured | {"peak": peak, "tokens": output[0].tolist()}
 
 
-def load_in_memory(folder: Path) -> str:
+def load_in_memory(folder: Path) -> None:
     import dsquant
 
+    dsquant.load_model(folder, "int4", include="*")
+
+
+def control(folder: Path, limit: int) -> str:
     try:
-        dsquant.load_model(folder, "int4", include="*")
-    except (MemoryError, RuntimeError) as error:
+        apart(limit, load_in_memory, folder)
+    except (MemoryError, RuntimeError) as error:  # the latter also if the process aborts
         return f"fails ({type(error).__name__}: {str(error)[:160]})"
     return "succeeds, so the limit is too high to show anything"
 
@@ -187,7 +193,7 @@ def memory(folder: Path, size: int, options: Any) -> None:
         f"Loaded in {run['loaded']:.0f} s; generated {run['tokens']} at "
         f"{1 / run['seconds']:.2f} tokens/s.\n"
         f"Peak resident memory, libraries included: {run['peak'] / 1e6:.0f} MB.\n"
-        f"Loading it into memory at INT4 under that limit {apart(limit, load_in_memory, folder)}."
+        f"Loading it into memory at INT4 under that limit {control(folder, limit)}."
     )
 
 
