@@ -55,13 +55,14 @@ def require_size(path: str | Path, size: int) -> None:
 def map_file(path: str | Path, size: int, shared: bool = True) -> torch.UntypedStorage:
     """The start of a file as memory that is read on demand. Unless shared, writes stay private."""
     require_size(path, size)
-    return torch.UntypedStorage.from_file(str(path), shared, size)  # type: ignore[no-any-return]
+    return torch.UntypedStorage.from_file(str(path), shared, size)  # type: ignore[return-value]
 
 
 def tensor_at(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> torch.Tensor:
     """With a storage of its own, since torch.save writes a tensor's whole storage."""
     tensor = torch.empty(0, dtype=like.dtype, device="cpu")
-    return tensor.set_(storage[start : start + like.nbytes], 0, like.shape)
+    tensor.set_(storage[start : start + like.nbytes], 0, like.shape)  # type: ignore[call-overload]
+    return tensor
 
 
 class _Transfer(NamedTuple):

@@ -149,9 +149,10 @@ class StateFiles:
             self._writer.free_cpu_locked_tensor(self._locked.pop(id(buffer)))
         aio.require_lockable(size, SMALLER_SUB_GROUPS)
         with torch.inference_mode(False):
-            buffer = self._writer.new_cpu_locked_tensor(size, torch.empty(0, dtype=torch.uint8))
-        self._locked[id(buffer)] = buffer
-        return buffer.zero_()
+            like = torch.empty(0, dtype=torch.uint8)
+            locked: torch.Tensor = self._writer.new_cpu_locked_tensor(size, like)
+        self._locked[id(locked)] = locked
+        return locked.zero_()
 
 
 def _is_large(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Optimizer offload to NVMe, against the same job offloaded to the CPU."""
 
 import gc
+import os
 import runpy
 import weakref
 
@@ -44,6 +45,7 @@ def swapped_and_resumed(folder, bits, **options):
         (1, (4, 8, 32), {"pipeline": "read", "name": "AdEMAMix"}),
         (1, (8, 4, 8), {"pipeline": "write", "dtype": "fp16", "name": "Lion"}),
         (1, (8, 8, 8), {"weights": True, "dtype": "fp32", "fast_init": True}),
+        (1, (8, 4, 32), {"name": "SGD", "params": {"master_bits": 24}}),
         (2, (8, 32, 4), {"name": "AdEMAMix", "dtype": "fp16"}),
         (2, (4, 8, 8), {"pipeline": "plain", "weights": True}),
     ],
@@ -207,6 +209,22 @@ def test_checkpoints_are_ordinary_ones(nvme_ranks, tmp_path):
 
     convert(tmp_path / "saved", tmp_path / "converted", "--world-size", 1)
     assert_identical(nvme_ranks(1).run(resume_converted, tmp_path)[0], saved)
+
+
+def with_deepspeeds_writer(folder):
+    os.environ.update(CROSS_RANK="0", CROSS_SIZE="1")  # as DeepSpeed's launcher sets them
+    config = make_config(folder) | {"checkpoint": {"writer": {"type": "python"}}}
+    engine, resumed = start(config), start(config, seed=2)
+    train(engine, range(1))
+    engine.save_checkpoint(str(folder / "saved"))
+    losses = train(engine, [1])
+    resumed.load_checkpoint(str(folder / "saved"))
+    assert train(resumed, [1]) == losses
+    assert_identical(everything(resumed), everything(engine))
+
+
+def test_a_checkpoint_writer_resumes_exactly(nvme_ranks, tmp_path):
+    nvme_ranks(1).run(with_deepspeeds_writer, tmp_path)
 
 
 def switch_from_deepspeeds_own(folder):

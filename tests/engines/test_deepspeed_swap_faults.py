@@ -91,6 +91,23 @@ def second_rank_has(limit):
     return file_size_limit(limit) if dist.get_rank() else contextlib.nullcontext()
 
 
+def fail_on_one_rank(folder):
+    """In the backward pass, which writes gradients, and in the step, which reads the state."""
+    for message, limit in [("cannot write .*rank1/.*gradient", 2**19), ("rank1/.*No such", 2**40)]:
+        engine = start(make_config(folder))
+        train(engine, range(1))
+        if dist.get_rank():
+            swap_files(engine, STATE)[1].unlink()
+        with second_rank_has(limit), pytest.raises(DSQuantError, match=message):
+            train(engine, [1])
+        with pytest.raises(DSQuantError, match="earlier error"):
+            engine.optimizer.step()
+
+
+def test_one_ranks_disk_error_in_training_is_raised_on_all(nvme_ranks, tmp_path):
+    nvme_ranks(2).run(fail_on_one_rank, tmp_path)
+
+
 def fail_in_a_save(folder):
     engine, saved = start(make_config(folder)), folder / "saved"
     train(engine, range(1))

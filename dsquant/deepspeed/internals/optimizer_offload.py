@@ -30,6 +30,7 @@ def install() -> None:
     _substitute("PipelinedOptimizerSwapper", optimizer_swappers.Pipelined)
     _wrap("_create_fp32_partitions", _create_masters)
     _wrap("step", _step)
+    _wrap("_post_step", _post_step)
     _wrap("_get_fp32_opt_state_partition", _get_partition)
     _wrap("_get_fp32_grad_state_partition", _get_partition)
     _wrap("_optimizer_states_and_gradient_swap_out", _swap_out)
@@ -66,12 +67,13 @@ def _create_masters(original: Method, zero: Any, **kwargs: Any) -> None:
 
 
 def _step(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
-    zero.optimizer_swapper.require_intact()
-    try:
+    with zero.optimizer_swapper.stepping(zero.dp_process_group):
         return original(zero, *args, **kwargs)
-    except BaseException as error:
-        zero.optimizer_swapper.give_up(error)
-        raise
+
+
+def _post_step(original: Method, zero: Any, *args: Any) -> None:
+    zero.optimizer_swapper.finish_step()
+    original(zero, *args)
 
 
 def _get_partition(

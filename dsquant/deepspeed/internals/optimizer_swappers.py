@@ -45,7 +45,8 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         swap_config = swap_config.model_copy(update={"buffer_count": buffers_needed(swap_config)})
         super().__init__(swap_config, aio_config, **others)
 
-        self.aio_handle = self.gradient_swapper.aio_handle = aio.CheckedHandle(self.aio_handle)
+        self.aio_handle: Any = aio.CheckedHandle(self.aio_handle)
+        self.gradient_swapper.aio_handle = self.aio_handle
         self._handles = [self.aio_handle]
         if isinstance(self, PipelinedOptimizerSwapper):
             self.write_aio_handle = self.aio_handle
@@ -57,6 +58,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         self.states = StateFiles(self.optimizer, self.swap_folder, reader, writer)
         self._resident: torch.Tensor | None = None
         self._failure: str | None = None
+        self._agreement = contextlib.ExitStack()
 
     # What DeepSpeed calls
 
@@ -71,8 +73,12 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         )
 
     def swap_out_gradients(self, parameter: torch.Tensor, **gradients: Any) -> None:
-        self._start_afresh()
-        super().swap_out_gradients(parameter, **gradients)
+        """An error waits for the step: other ranks are in the backward pass's collectives."""
+        try:
+            self._start_afresh()
+            super().swap_out_gradients(parameter, **gradients)
+        except SwapError as error:
+            self.give_up(error)
 
     def swap_in_optimizer_state(self, parameter: torch.Tensor, async_parameter: Any = None) -> None:
         self._start_afresh()
@@ -120,6 +126,23 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
     def reserve(self, state_size: int) -> None:
         with on_every_rank(None):
             self.states.reserve(sub_groups_in_memory(self.swap_config), state_size)
+
+    @contextlib.contextmanager
+    def stepping(self, group: Any) -> Iterator[None]:
+        """One rank's error is raised on all, at the latest by `finish_step`."""
+        try:
+            with on_every_rank(group):
+                self.require_intact()
+            with self._agreement:
+                self._agreement.enter_context(on_every_rank(group))
+                yield
+        except BaseException as error:
+            self.give_up(error)
+            raise
+
+    def finish_step(self) -> None:
+        """Call this after the last sub-group, and before the next collective."""
+        self._agreement.close()
 
     def give_up(self, error: BaseException) -> None:
         """Some sub-groups have been stepped and some have not, so nothing more is allowed."""
