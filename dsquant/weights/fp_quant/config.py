@@ -45,7 +45,7 @@ class FPQuantConfig:
     hadamard_group_size: int = None  # type: ignore[assignment]
     pseudoquantization: bool = False
     transform_init: str = "hadamard"
-    modules_to_not_convert: Sequence[str] = dataclasses.field(default=None, hash=False)  # type: ignore[assignment]
+    modules_to_not_convert: Sequence[str] = dataclasses.field(default=None, hash=False)  # type: ignore[arg-type]
 
     def __new__(cls, *_: Any, **fields: Any) -> Self:
         for name in fields.keys() - cls.__dataclass_fields__.keys():

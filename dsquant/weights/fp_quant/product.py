@@ -61,7 +61,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         held, config, (inputs, master) = ctx.held, ctx.held.config, ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad[:3]
         of_bias = grad.sum(0) if for_bias else None
