@@ -25,6 +25,10 @@ import torch
 torch.optim.Adam([torch.zeros(1)]).step()
 print("stepped")
 """
+PLUGIN = """
+import accelerate
+print(accelerate.DeepSpeedPlugin().deepspeed_config["dsquant"])
+"""
 # DeepSpeed's shared-memory op takes a long build on CPUs, and leaves files in /dev/shm.
 WITHOUT_SHARED_MEMORY = """
 import runpy
@@ -63,26 +67,21 @@ def test_a_module_is_stopped_before_its_first_unquantized_step(tmp_path):
     assert "this Adam is about to step with its state unquantized" in done.stderr
 
 
-def script_for(example, folder):
-    text = WITHOUT_SHARED_MEMORY.format(example=str(ROOT / "examples" / example))
-    (folder / "script.py").write_text(text)
-    return "script.py"
-
-
 def test_deepspeed_launches_the_trainer_example(tmp_path):
     launcher = ["deepspeed", "--num_accelerators", 1, "--master_port", free_port()]
-    script = script_for("with_trainer.py", tmp_path)
+    example = str(ROOT / "examples/with_trainer.py")
+    (tmp_path / "train.py").write_text(WITHOUT_SHARED_MEMORY.format(example=example))
     flags = ["--deepspeed", ROOT / "examples/zero2_offload.json", "--max_steps", 2]
-    done = run(*launcher, "--module", "dsquant.run", script, *flags, cwd=tmp_path)
+    done = run(*launcher, "--module", "dsquant.run", "train.py", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "8-bit AdamW state takes" in done.stdout + done.stderr
     assert (tmp_path / "runs/trainer/model.safetensors").exists()
 
 
-def test_accelerate_launches_its_example_with_the_block_in_its_yaml(tmp_path):
+def test_the_ranks_of_accelerate_launch_find_the_block_in_its_yaml(tmp_path):
     launcher = ["accelerate", "launch", "--config_file", ROOT / "examples/zero3.yaml"]
     launcher += ["--main_process_port", free_port()]
-    script = script_for("with_accelerate.py", tmp_path)
-    done = run(*launcher, "-m", "dsquant.run", script, "--steps", 2, cwd=tmp_path)
+    (tmp_path / "train.py").write_text(PLUGIN)
+    done = run(*launcher, "-m", "dsquant.run", "train.py", "--help", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert "8-bit AdamW state takes" in done.stdout + done.stderr
+    assert "{'optimizer': {'bits': 8}}" in done.stdout

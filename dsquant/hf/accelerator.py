@@ -49,7 +49,7 @@ def _uses_deepspeed(accelerator: Any) -> bool:
 
 def _read(original: Method, instance: Any, args: Any, kwargs: Any) -> None:
     """Trainer's configs come through here too. accelerate itself reads strict JSON only."""
-    (source,) = (*args, *kwargs.values())
+    source = args[0] if args else kwargs["config_file_or_dict"]
     is_json_text = isinstance(source, str) and source.lstrip().startswith("{")
     if isinstance(source, str | os.PathLike) and not is_json_text:
         source = read_config(source)

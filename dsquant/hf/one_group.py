@@ -47,7 +47,7 @@ def _groups(trainer: Any, config: dict[str, Any], params: list[Any]) -> list[Any
         return params
     names = set(trainer.get_decay_parameter_names(trainer.model))
     decayed = {param for name, param in trainer.model.named_parameters() if name in names}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [param for param in params if param in decayed]},
         {"params": [param for param in params if param not in decayed], "weight_decay": 0.0},
     ]

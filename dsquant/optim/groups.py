@@ -53,10 +53,6 @@ def split_groups(
     return groups
 
 
-def matching_parameters(model: nn.Module, patterns: Patterns, argument: str) -> set[torch.Tensor]:
-    return _named(list(_owned(model)), patterns, argument)
-
-
 def _owned(model: nn.Module) -> Iterable[tuple[str, nn.Module, torch.Tensor]]:
     """Tied parameters come under each of their names, which wrappers leave as they were."""
     for prefix, module in model.named_modules(remove_duplicate=False):

@@ -72,7 +72,7 @@ def _prepare(engine: Any) -> int | None:
     if not engine.zero_optimization_partition_weights():
         internals.forget_state_views(engine.optimizer)
         engine.optimizer._lazy_init_hp_params_optimizer_state()
-    return bits.pop()
+    return int(bits.pop())
 
 
 def _whole_correction(engine: Any, param: Any) -> torch.Tensor:

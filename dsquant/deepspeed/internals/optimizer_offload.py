@@ -58,7 +58,7 @@ def _wrap(name: str, wrapper: Method, when: Callable[[Any], Any] = swapper_of) -
 def _swaps_anything(zero: Any) -> bool:
     """DeepSpeed's loader also fails on weights that are on NVMe without their optimizer."""
     swaps = zero.swap_optimizer or zero.params_in_nvme_and_cpu
-    return swaps and isinstance(zero.optimizer, QuantizedOptimizer)  # type: ignore[no-any-return]
+    return bool(swaps) and isinstance(zero.optimizer, QuantizedOptimizer)
 
 
 def _create_masters(original: Method, zero: Any, **kwargs: Any) -> None:
