@@ -33,7 +33,7 @@ class SetUp(NamedTuple):
 
 
 # From the fastest and most exact to the smallest. Within a tier, the least traffic comes first.
-_FULL_TIERS = (
+_FULL_TIERS: Sequence[Sequence[SetUp]] = (
     (SetUp("zero2"), SetUp("zero1"), SetUp("zero3"), SetUp("fsdp2")),
     (
         SetUp("zero2", bf16_master=True),
@@ -48,7 +48,7 @@ _FULL_TIERS = (
     ),
     (SetUp("zero3", optimizer_on="nvme"), SetUp("zero3", optimizer_on="nvme", weights_on="nvme")),
 )
-_LORA_TIERS = (
+_LORA_TIERS: Sequence[Sequence[SetUp]] = (
     (SetUp("zero2"), SetUp("zero3"), SetUp("fsdp2")),
     (SetUp("zero3", weights_on="cpu"),),
     (SetUp("zero3", weights_on="nvme"),),
