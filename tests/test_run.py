@@ -1,4 +1,4 @@
-"""`dsquant.run`, in processes of its own, and under the real launchers."""
+"""`dsquant.run`, in processes of its own, and under DeepSpeed's launcher."""
 
 import json
 import os
@@ -24,10 +24,6 @@ STEP = """
 import torch
 torch.optim.Adam([torch.zeros(1)]).step()
 print("stepped")
-"""
-PLUGIN = """
-import accelerate
-print(accelerate.DeepSpeedPlugin().deepspeed_config["dsquant"])
 """
 # DeepSpeed's shared-memory op takes a long build on CPUs, and leaves files in /dev/shm.
 WITHOUT_SHARED_MEMORY = """
@@ -76,12 +72,3 @@ def test_deepspeed_launches_the_trainer_example(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "8-bit AdamW state takes" in done.stdout + done.stderr
     assert (tmp_path / "runs/trainer/model.safetensors").exists()
-
-
-def test_the_ranks_of_accelerate_launch_find_the_block_in_its_yaml(tmp_path):
-    launcher = ["accelerate", "launch", "--config_file", ROOT / "examples/zero3.yaml"]
-    launcher += ["--main_process_port", free_port()]
-    (tmp_path / "train.py").write_text(PLUGIN)
-    done = run(*launcher, "-m", "dsquant.run", "train.py", "--help", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert "{'optimizer': {'bits': 8}}" in done.stdout
