@@ -37,7 +37,7 @@ struct Signed {
 
   INLINE Floats decode(const uint8_t* packed, int i) const {
     const Ints codes = load_codes<Bits, true>(packed, i);
-    const Floats level = to_float(kOne + (times_sign(codes, codes) << kDropped)) - 1.0f;
+    const Floats level = to_float(kOne + (absolute(codes) << kDropped)) - 1.0f;
     return to_float(to_bits(level * scale) | (codes & ~kMagnitude));
   }
 
@@ -65,7 +65,7 @@ struct Signed {
     // Compared as unsigned, so that a NaN of either sign sets no limit.
     const Words ceiling = (Words)(level + yardstick * scaled_slack);
     const Ints chosen = (Ints)lesser(lesser(rounded, ceiling), (Words)all_lanes(kTop));
-    return times_sign((chosen - kOne) >> kDropped, to_bits(values));
+    return with_sign((chosen - kOne) >> kDropped, to_bits(values));
   }
 };
 
@@ -84,7 +84,7 @@ struct Unsigned {
 
   INLINE Floats decode(const uint8_t* packed, int i) const {
     const Ints codes = load_codes<Bits, false>(packed, i);
-    return to_float(times_sign(lesser(codes * step + (low - step), all_lanes(high)), codes));
+    return to_float(where_nonzero(lesser(codes * step + (low - step), all_lanes(high)), codes));
   }
 
   // Takes no negative zero: a rule yields none, and quantize removes them.
@@ -122,7 +122,7 @@ struct Unsigned {
     const Floats gap = to_float(lesser(below + step, all_lanes(high))) - to_float(below);
     const Floats uniform = to_float((Ints)(random >> 9) | kOne) - 1.0f;
     const Ints minus_up = to_float(raised) - to_float(below) > uniform * gap;
-    return times_sign(index + 1 - minus_up, to_bits(values));
+    return where_nonzero(index + 1 - minus_up, to_bits(values));
   }
 };
 

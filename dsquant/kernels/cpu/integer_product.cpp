@@ -67,7 +67,17 @@ struct Packed {
   INLINE const uint8_t* address(int64_t row, int64_t col) const { return codes + (row * cols + col) * kBits / 8; }
 };
 
-#if USE_AVX2 && HALF_INPUTS
+#if (USE_AVX2 || USE_AVX512) && HALF_INPUTS
+typedef uint16_t Halves __attribute__((vector_size(sizeof(Words))));
+
+INLINE Ints multiply_pairs(Halves codes, Ints inputs) {
+#if USE_AVX512
+  return (Ints)_mm512_madd_epi16((__m512i)codes, (__m512i)inputs);
+#else
+  return (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)inputs);
+#endif
+}
+
 // The inputs that meet a vector of words, as 16-bit integers with a unit for each word. That is
 // finer than their own type, and one instruction then multiplies and adds two codes.
 struct Inputs {
@@ -92,9 +102,9 @@ struct Inputs {
     Ints sum{};
 #pragma GCC unroll 4
     for (int pair = 0; pair < kPerWord / 2; ++pair) {
-      __m256i codes = pair ? _mm256_srli_epi16((__m256i)words, pair * kBits) : (__m256i)words;
-      if (pair < kPerWord / 2 - 1) codes &= _mm256_set1_epi16((1 << kBits) - 1);
-      sum += (Ints)_mm256_madd_epi16(codes, (__m256i)pairs[pair]);
+      Halves codes = (Halves)words >> pair * kBits;
+      if (pair < kPerWord / 2 - 1) codes &= (1 << kBits) - 1;
+      sum += multiply_pairs(codes, pairs[pair]);
     }
     return __builtin_convertvector(sum, Floats) * units;
   }

@@ -17,7 +17,8 @@
 #endif
 
 #define USE_AVX2 (LANES == 8 && __AVX2__)
-#if USE_AVX2
+#define USE_AVX512 (LANES == 16 && __AVX512BW__)
+#if USE_AVX2 || USE_AVX512
 #include <immintrin.h>
 #endif
 
@@ -67,7 +68,9 @@ INLINE Words lane_numbers() {
 }
 
 INLINE uint32_t largest_lane(Words words) {
-#if USE_AVX2
+#if USE_AVX512
+  return _mm512_reduce_max_epu32((__m512i)words);
+#elif USE_AVX2
   __m128i half = _mm256_extracti128_si256((__m256i)words, 1);
   half = _mm_max_epu32(half, _mm256_castsi256_si128((__m256i)words));
   half = _mm_max_epu32(half, _mm_shuffle_epi32(half, 0x4E));
@@ -80,7 +83,9 @@ INLINE uint32_t largest_lane(Words words) {
 }
 
 INLINE Floats square_root(Floats values) {
-#if USE_AVX2
+#if USE_AVX512
+  return _mm512_sqrt_ps(values);
+#elif USE_AVX2
   return _mm256_sqrt_ps(values);
 #else
   for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
@@ -88,19 +93,40 @@ INLINE Floats square_root(Floats values) {
 #endif
 }
 
-// values * sign(signs)
-INLINE Ints times_sign(Ints values, Ints signs) {
+INLINE Ints absolute(Ints values) { return values < 0 ? -values : values; }
+
+// `values` must be zero wherever `signs` are.
+INLINE Ints with_sign(Ints values, Ints signs) {
 #if USE_AVX2
   return (Ints)_mm256_sign_epi32((__m256i)values, (__m256i)signs);
 #else
-  return (signs < 0 ? -values : values) & (signs != 0);
+  return signs < 0 ? -values : values;
+#endif
+}
+
+// `tested` must not be negative.
+INLINE Ints where_nonzero(Ints values, Ints tested) {
+#if USE_AVX512
+  const __mmask16 kept = _mm512_test_epi32_mask((__m512i)tested, (__m512i)tested);
+  return (Ints)_mm512_maskz_mov_epi32(kept, (__m512i)values);
+#elif USE_AVX2
+  return (Ints)_mm256_sign_epi32((__m256i)values, (__m256i)tested);
+#else
+  return values & (tested != 0);
 #endif
 }
 
 // One vector of 8-bit or 16-bit integers, widened.
 template <class T>
 INLINE Ints widen(const void* address) {
-#if USE_AVX2
+#if USE_AVX512
+  if constexpr (sizeof(T) == 2) {
+    const __m256i halves = load<__m256i>(address);
+    return (Ints)(T(-1) < 0 ? _mm512_cvtepi16_epi32(halves) : _mm512_cvtepu16_epi32(halves));
+  }
+  const __m128i bytes = load<__m128i>(address);
+  return (Ints)(T(-1) < 0 ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+#elif USE_AVX2
   if constexpr (sizeof(T) == 2) {
     const __m128i halves = load<__m128i>(address);
     return (Ints)(T(-1) < 0 ? _mm256_cvtepi16_epi32(halves) : _mm256_cvtepu16_epi32(halves));
@@ -113,7 +139,9 @@ INLINE Ints widen(const void* address) {
 }
 
 INLINE void store_halves(uint16_t* address, Ints values) {
-#if USE_AVX2
+#if USE_AVX512
+  store(address, _mm512_cvtepi32_epi16((__m512i)values));
+#elif USE_AVX2
   const __m256i wide = (__m256i)values;
   store(address, _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1)));
 #else
@@ -122,7 +150,9 @@ INLINE void store_halves(uint16_t* address, Ints values) {
 }
 
 INLINE void store_low_bytes(uint8_t* address, Ints values) {
-#if USE_AVX2
+#if USE_AVX512
+  store(address, _mm512_cvtepi32_epi8((__m512i)values));
+#elif USE_AVX2
   const __m256i fours = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0C080400));
   const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(address), eight);
@@ -148,7 +178,16 @@ INLINE Ints load_codes(const uint8_t* codes, int i) {
 
 template <int Bits, bool IsSigned>
 INLINE void store_codes(uint8_t* codes, int i, const Ints* run) {
-#if USE_AVX2
+#if USE_AVX512
+  const __m512i first = _mm512_packs_epi32((__m512i)run[0], (__m512i)run[1]);
+  const __m512i second = _mm512_packs_epi32((__m512i)run[2], (__m512i)run[3]);
+  const __m512i bytes = _mm512_permutexvar_epi32(
+      _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15),
+      IsSigned ? _mm512_packs_epi16(first, second) : _mm512_packus_epi16(first, second));
+  if constexpr (Bits == 8) return store(codes + i, bytes);
+  const __m512i pairs = _mm512_maddubs_epi16(bytes & _mm512_set1_epi8(15), _mm512_set1_epi16(0x1001));
+  store(codes + i / 2, _mm512_cvtepi16_epi8(pairs));
+#elif USE_AVX2
   const __m256i first = _mm256_packs_epi32((__m256i)run[0], (__m256i)run[1]);
   const __m256i second = _mm256_packs_epi32((__m256i)run[2], (__m256i)run[3]);
   const __m256i bytes = _mm256_permutevar8x32_epi32(

@@ -28,7 +28,9 @@ struct float16 {
   static constexpr int32_t kRebias = (127 - 15) << 23, kFirstNormal = kRebias + (1 << 23);
 
   static INLINE Floats read(const uint16_t* stored) {
-#if USE_AVX2 && __F16C__
+#if USE_AVX512
+    return _mm512_cvtph_ps(load<__m256i>(stored));
+#elif USE_AVX2 && __F16C__
     return _mm256_cvtph_ps(load<__m128i>(stored));
 #else
     const Ints half = widen<uint16_t>(stored), bits = (half & 0x7FFF) << 13;
