@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+# A module's tests share their ranks, so each module goes to one worker, in the order collected.
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-quick suite smoke lint benchmark libaio async-io
@@ -15,13 +17,13 @@ test: .venv/installed-dev
 	$(MAKE) --no-print-directory --jobs=2 async-io suite
 
 suite: lint
-	"$(BIN)/pytest" --durations=10
+	$(PYTEST) --durations=10
 
 async-io: .venv/installed-dev
 	"$(BIN)/python" -m tests.nvme
 
 test-quick: lint
-	"$(BIN)/pytest" -m "not slow"
+	$(PYTEST) -m "not slow"
 
 smoke: .venv/installed
 	"$(BIN)/python" -m tests.smoke
@@ -33,7 +35,8 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	"$(BIN)/python" benchmarks/step_time.py
-	"$(BIN)/python" benchmarks/optimizer_swap.py
+	"$(BIN)/python" benchmarks/training_step.py
+	"$(BIN)/python" benchmarks/weight_product.py
 
 # Offload to NVMe needs libaio's headers. All else works without them, so this never fails.
 libaio:

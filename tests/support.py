@@ -13,6 +13,8 @@ from dsquant import QuantizedState
 
 ROOT = Path(__file__).parent.parent
 TRITON = pytest.param("triton", marks=pytest.mark.slow)
+_OTHER_LANES = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
+OTHER_VECTORS = ["-march=x86-64", f"-march=native -DLANES={_OTHER_LANES}"]  # compiler flags
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def bits_of(correction: torch.Tensor) -> int:
 
 def as_floats(correction: torch.Tensor) -> torch.Tensor:
     """In steps of a 32-bit master's last bit, whatever the master's bits."""
-    return correction.float() * 2 ** (32 - bits_of(correction))
+    return correction.float() * (1 << 32 - bits_of(correction))
 
 
 def pack(correction: torch.Tensor) -> dict[str, Any]:
@@ -65,7 +65,7 @@ def recode(saved: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     if not (saved.abs() <= 2**15).all():
         raise CheckpointError(f"{name} is damaged: it holds values that no correction has")
     limits = torch.iinfo(dtype)
-    return (saved / 2 ** (16 - limits.bits)).round().clamp(limits.min, limits.max).to(dtype)
+    return (saved / (1 << 16 - limits.bits)).round().clamp(limits.min, limits.max).to(dtype)
 
 
 def join(weight: torch.Tensor, correction: torch.Tensor | None) -> torch.Tensor:

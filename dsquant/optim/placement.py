@@ -53,7 +53,7 @@ def distribute_like(param: torch.Tensor, shard: torch.Tensor, shape: tuple[int, 
     # DTensor.from_local would move offloaded or paged state to the mesh's device.
     meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), shard.dtype)
     spec = DTensorSpec(param.device_mesh, param.placements, meta)
-    return DTensor(shard, spec, requires_grad=False)  # type: ignore[call-arg, arg-type]
+    return DTensor(shard, spec, requires_grad=False)
 
 
 def place(

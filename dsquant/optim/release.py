@@ -40,7 +40,7 @@ class ReleasedGradient(torch.Tensor):
         return "ReleasedGradient()"
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise UnsupportedError(_CANNOT)
 
 

@@ -72,7 +72,7 @@ class Replay:
         # They share the counters' memory, and are many times quicker to reach.
         self._counters = [memoryview(state["step"].numpy().reshape(1)) for state in states]
         self._facts = self._describe(values, [param.grad for param in params])
-        self._steps: list[float] = []
+        self._steps: Sequence[float] = []
         self._grads: list[int] = []
 
     def _locals(self, tensors: list[Any]) -> list[Any]:

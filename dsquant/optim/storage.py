@@ -25,7 +25,7 @@ class Storage(NamedTuple):
 
     def new_correction(self) -> torch.Tensor | None:
         dtype = self.correction_dtype
-        return dtype and self.home.zeros(self.placement.layout.shape, dtype)
+        return None if dtype is None else self.home.zeros(self.placement.layout.shape, dtype)
 
     def new_state(self, param: torch.Tensor, noise_key: int) -> dict[str, Any]:
         state = {"step": step_counter(0), "noise_key": noise_key}

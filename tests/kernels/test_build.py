@@ -12,7 +12,15 @@ import torch
 import dsquant
 from dsquant.kernels import cpu
 from tests.kernels.test_update import SHAPES, hostile_run
-from tests.support import ROOT, assert_identical, backend, parameters, snapshot, train
+from tests.support import (
+    OTHER_VECTORS,
+    ROOT,
+    assert_identical,
+    backend,
+    parameters,
+    snapshot,
+    train,
+)
 
 STEP = """
 import torch, dsquant
@@ -88,7 +96,7 @@ def test_shapes_rates_and_steps_cause_no_compile():
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
-@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=native -DLANES=16"])
+@pytest.mark.parametrize("flags", OTHER_VECTORS)
 def test_the_portable_vector_code_gives_the_same_bits(fresh_toolchain, monkeypatch, flags):
     monkeypatch.setenv("DSQUANT_CXXFLAGS", flags)
     case = (dsquant.AdEMAMix, 4, torch.float16, 24 if "native" in flags else 16, SHAPES, 3, "cpu")

@@ -14,7 +14,7 @@ from dsquant.kernels.cpu import integers as cpu_integers
 from dsquant.kernels.packing import packing_for
 from tests.kernels.test_build import start
 from tests.kernels.test_large import untouched_zeros
-from tests.support import backend
+from tests.support import OTHER_VECTORS, backend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Shape, group size and group dimension: whole vectors, tails, odd groups, and columns.
@@ -199,7 +199,7 @@ def test_a_few_tokens_never_decode_the_whole_weight(monkeypatch, input_dim, grou
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
-@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=native -DLANES=16"])
+@pytest.mark.parametrize("flags", OTHER_VECTORS)
 def test_the_portable_vector_code_agrees(monkeypatch, flags):
     def forget():
         for cached in (
