@@ -47,7 +47,6 @@ FAMILIES = {
         "dsquant 8-bit": dsquant.AdamW,
         "dsquant 4-bit": partial(dsquant.AdamW, bits=4),
         "torchao 4-bit": torchao.optim.AdamW4bit,
-        "torchao 8-bit": torchao.optim.AdamW8bit,
         "bitsandbytes 8-bit": bitsandbytes.optim.AdamW8bit,
     },
     "AdEMAMix": {
@@ -118,12 +117,12 @@ def train(
     return losses
 
 
-def run_all(size: Size, seeds: int, device: str, folder: Path) -> dict[str, list[float]]:
+def run_all(size: Size, seeds: range, device: str, folder: Path) -> dict[str, list[float]]:
     record, streams = folder / "losses.json", None
     losses = json.loads(record.read_text()) if record.exists() else {}
     sizes = {TASKS[0]: size, TASKS[1]: size._replace(steps=size.steps // 5, lr=size.lr / 3)}
     runs = [(family, *run) for family, members in FAMILIES.items() for run in members.items()]
-    for seed in range(seeds):
+    for seed in seeds:
         pretrained = folder / f"pretrained-{seed}.pt"
         for task in TASKS:
             for family, name, factory in runs:
@@ -176,13 +175,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--results", type=Path, default=Path("runs/convergence"))
     args = parser.parse_args()
-    if not on_gpu:
-        torch.compiler.set_stance(
-            "force_eager"
-        )  # torchao would compile; its arithmetic is the same
+    if not on_gpu:  # torchao would compile; its arithmetic is the same
+        torch.compiler.set_stance("force_eager")
     folder = args.results / args.size
     folder.mkdir(parents=True, exist_ok=True)
-    losses = run_all(SIZES[args.size], args.seeds, "cuda" if on_gpu else "cpu", folder)
+    losses = run_all(SIZES[args.size], range(args.seeds), "cuda" if on_gpu else "cpu", folder)
     report(losses, args.seeds, folder / "convergence.png")
 
 

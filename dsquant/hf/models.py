@@ -49,15 +49,16 @@ def pretrained(name: str, sequence_length: int, **loading: Any) -> LanguageModel
     transformers.logging.disable_progress_bar()
     if not loading and (Path(name) / PACKED_INDEX).exists():
         raise ConfigError(f'{name} is quantized, so only adapters can be trained: see "lora"')
-    if loading:
-        module = load_model(name, model_class=transformers.AutoModelForCausalLM, **loading)
-    else:
-        module = _in_float32(name)
+    module = load_causal(name, **loading) if loading else _in_float32(name)
     tokenizer = load_tokenizer(name)
     if sequence_length > (most := positions(module.config)):
         raise ConfigError(f"--sequence-length {sequence_length} exceeds the {most} of {name}")
     module.config.use_cache = False
     return LanguageModel(module, functools.partial(token_stream, tokenizer))
+
+
+def load_causal(name: str, **loading: Any) -> Any:
+    return load_model(name, model_class=transformers.AutoModelForCausalLM, **loading)
 
 
 def _in_float32(name: str) -> Any:
@@ -87,6 +88,11 @@ def load_tokenizer(name: str) -> Any:
     if not tokenizer("text", add_special_tokens=False).input_ids:
         raise ConfigError(f"the model {name!r} comes without a tokenizer")
     return tokenizer
+
+
+def printer(tokenizer: Any, skip_prompt: bool) -> Any:
+    """For `generate`'s `streamer`."""
+    return transformers.TextStreamer(tokenizer, skip_prompt, skip_special_tokens=True)
 
 
 def token_stream(tokenizer: Any, documents: Sequence[str]) -> torch.Tensor:

@@ -16,7 +16,7 @@ def rotation_matrix(kind: str, size: int) -> Tensor:
     if kind == "gsr":
         changes = (signs[1:] != signs[:-1]).sum(0)
         signs = signs[:, changes.argsort()].contiguous()
-    return signs * size**-0.5
+    return signs * float(size**-0.5)
 
 
 def rotate(values: Tensor, rotation: Tensor) -> Tensor:

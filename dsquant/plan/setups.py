@@ -58,8 +58,8 @@ _LORA_TIERS: Sequence[Sequence[SetUp]] = (
 def _best_first() -> Iterator[SetUp]:
     for tier in _FULL_TIERS:
         yield from (setup._replace(bits=bits) for bits in (8, 4, 32) for setup in tier)
-    for tier in _LORA_TIERS:
-        yield from (setup._replace(frozen=format) for format in ("int8", "int4") for setup in tier)
+    for alike in _LORA_TIERS:
+        yield from (setup._replace(frozen=name) for name in ("int8", "int4") for setup in alike)
 
 
 ALL = {setup.name: setup for setup in _best_first()}

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import transformers
 
 from dsquant.errors import ConfigError
 from dsquant.hf import files, lora, models, skeleton
-from dsquant.hf.loading import load_model
 from dsquant.optim.memory import format_bytes
 from dsquant.recipes import ranks
 
@@ -51,7 +49,7 @@ def run(options: Options) -> None:
     path = options.deepspeed_config
     model, device = _partitioned(path, options) if path else _in_memory(options)
     speaks = not dist.is_initialized() or dist.get_rank() == 0
-    streamer = transformers.TextStreamer(tokenizer, options.chat, skip_special_tokens=True)
+    streamer = models.printer(tokenizer, skip_prompt=options.chat)
     sampling = {"temperature": options.temperature} if options.temperature else {}
     torch.manual_seed(options.seed)  # alike on all ranks, which therefore stop together
     began = time.perf_counter()
@@ -91,7 +89,7 @@ def _prompt(tokenizer: Any, options: Options) -> torch.Tensor:
 
 
 def _load(options: Options, **loading: Any) -> Any:
-    model = load_model(options.model, model_class=transformers.AutoModelForCausalLM, **loading)
+    model = models.load_causal(options.model, **loading)
     return lora.load_adapters(model, options.adapter) if options.adapter else model
 
 

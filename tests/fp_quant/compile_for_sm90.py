@@ -3,35 +3,26 @@
 import json
 
 import torch
-import triton
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 from dsquant.kernels import minifloats
 from dsquant.kernels.triton import OPTIONS
 from dsquant.kernels.triton import minifloats as programs
-from tests.kernels.compile_for_sm90 import TARGET
+from tests import sm90
 
 
-def specialize(program, codec, dtype, rows, names):
-    """As a launch would."""
+def arguments(program, codec, dtype, rows, names):
     floats, raw = torch.empty(rows, 1024, dtype=dtype), torch.empty(rows, 512, dtype=torch.uint8)
     parts = {"values": floats, "decoded": floats, "codes": raw, "scales": raw[:, :32]}
     parts.update(rotation=torch.eye(32), importance=torch.ones(1024), unclipped=raw.bool())
     operands = minifloats.Operands(torch.ones(1), **{name: parts[name] for name in names.split()})
-    compiler, named = (
-        make_backend(TARGET),
-        programs.arguments(program, codec, operands, floats) | OPTIONS,
-    )
-    bind = create_function_from_signature(program.signature, program.params, compiler)
-    return program._pack_args(compiler, named, *bind(**named))
+    return programs.arguments(program, codec, operands, floats) | OPTIONS
 
 
 def report(program, codec, dtype, names):
-    options, *source = specialize(program, codec, dtype, 16, names)
-    assert source == list(specialize(program, codec, dtype, 1, names)[1:]), "a shape would compile"
-    kernel = triton.compile(ASTSource(program, *source), target=TARGET, options=options.__dict__)
-    ptx = kernel.asm["ptx"]
+    many, one = (arguments(program, codec, dtype, rows, names) for rows in (16, 1))
+    first, second = (sm90.specialize(program, **named)[1:] for named in (many, one))
+    assert first == second, "a shape would compile"
+    ptx, _ = sm90.compiled(program, **many)
     return {"fused": ptx.count("fma.rn"), "approximate": ptx.count(".approx") + ptx.count(".full")}
 
 

@@ -1,45 +1,21 @@
 """Compiles every Triton program for an H100, without one, and prints what came out as JSON."""
 
 import json
-import re
-import subprocess
-import tempfile
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
 from dsquant.kernels import rules
 from dsquant.kernels import triton as backend
 from dsquant.kernels.formats import BLOCK_SIZES, Codec
 from dsquant.kernels.jobs import Variant
+from tests import sm90
 
-TARGET = GPUTarget("cuda", 90, 32)
 TABLE = torch.zeros(4, dtype=torch.int64)
 
 
-def specialize(program, *args, **constants):
-    """As a launch would."""
-    compiler, constants = make_backend(TARGET), {**constants, **backend.OPTIONS}
-    bind = create_function_from_signature(program.signature, program.params, compiler)
-    return program._pack_args(compiler, constants, *bind(TABLE, *args, **constants))
-
-
 def report(program, *args, **constants):
-    options, *source = specialize(program, *args, **constants)
-    kernel = triton.compile(ASTSource(program, *source), target=TARGET, options=options.__dict__)
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
-    return {
-        "wide_loads": kernel.asm["ptx"].count("ld.global.v"),
-        "shuffles": kernel.asm["ptx"].count("shfl."),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-    }
+    ptx, stack = sm90.compiled(program, TABLE, *args, **constants, **backend.OPTIONS)
+    return {"wide_loads": ptx.count("ld.global.v"), "shuffles": ptx.count("shfl."), "stack": stack}
 
 
 if __name__ == "__main__":
@@ -58,7 +34,7 @@ if __name__ == "__main__":
         results[f"update {rule.name} {bits} {dtype}"] = report(program, 3, scalars, -7, **constants)
         other = rules.Scalars(*[1.0] * len(scalars))
         first, second = (
-            specialize(program, *args, **constants)[1:]
+            sm90.specialize(program, TABLE, *args, **constants)[1:]
             for args in [(1, other, 16), (3, scalars, -7)]
         )
         assert first == second, "run-time arguments would cause a compile"

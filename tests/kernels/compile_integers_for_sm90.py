@@ -2,34 +2,21 @@
 
 import json
 import re
-import subprocess
-import tempfile
 
 import torch
-import triton
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITFunction
 
 from dsquant.kernels.packing import packing_for
 from dsquant.kernels.triton import integers
-from tests.kernels.compile_for_sm90 import TARGET
+from tests import sm90
 
 results = []
 
 
 def compile_instead(program, *args, grid, warmup, **constants):
-    compiler = make_backend(TARGET)
-    bind = create_function_from_signature(program.signature, program.params, compiler)
-    options, *source = program._pack_args(compiler, constants, *bind(*args, **constants))
-    kernel = triton.compile(ASTSource(program, *source), target=TARGET, options=options.__dict__)
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
-    numbers = {key: int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("STACK", "REG")}
-    wide = len(re.findall(r"(?:ld|st)\.global\.v4", kernel.asm["ptx"]))
-    results.append({"name": program.__name__, "wide": wide, **numbers})
+    ptx, stack = sm90.compiled(program, *args, **constants)
+    wide = len(re.findall(r"(?:ld|st)\.global\.v4", ptx))
+    results.append({"name": program.__name__, "wide": wide, "STACK": stack})
 
 
 if __name__ == "__main__":
