@@ -1,5 +1,6 @@
 """Imported once, by the process that forks the ranks. None of this starts a thread."""
 
+import gc
 import importlib
 import os
 
@@ -12,3 +13,4 @@ for name in (
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
+gc.freeze()  # DeepSpeed collects often, and each time would walk all of this

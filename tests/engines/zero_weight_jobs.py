@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 from pathlib import Path
 
 import pytest
@@ -96,8 +95,6 @@ def set_up():
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # slow, but it computes
     deepspeed.init_distributed(verbose=False)
     partitioned_param_swapper.MIN_AIO_BYTES = 4096
-    if not gc.get_freeze_count():
-        gc.freeze()  # or each collection would walk all that has been imported
     return deepspeed
 
 

@@ -1,7 +1,6 @@
 """The examples, on the engines that accelerate would give a GPU. This runs inside the ranks."""
 
 import contextlib
-import gc
 import os
 import runpy
 from unittest import mock
@@ -26,7 +25,6 @@ def launched(bits=None, **environment):
     from dsquant.hf.accelerator import quantize_every_optimizer
 
     internals.skip_shared_memory_op()
-    gc.freeze()  # Trainer collects garbage often, and the imports make that slow
     original = AcceleratorState.__init__
 
     def start(state, *args, fsdp_plugin=None, **kwargs):

@@ -201,19 +201,16 @@ def test_pinning_pins_codes_and_scales():
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_torch_compile_traces_through(compiler, monkeypatch):
-    from torch._inductor import config
-
-    # Inductor's vector headers take minutes to compile.
-    monkeypatch.setattr(config.cpp, "vec_isa_ok", False)
-    monkeypatch.setattr(config, "cpp_cache_precompile_headers", False)
-
+def test_torch_compile_traces_through(compiler):
     def average(state, grad):
         mean = state.lerp(grad, 0.5)
         state.copy_(mean)
         return mean
 
-    compiled = torch.compile(average, fullgraph=True, backend=compiler)
+    # Inductor's vector headers take minutes to compile.
+    scalar = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    options = scalar if compiler == "inductor" else None
+    compiled = torch.compile(average, fullgraph=True, backend=compiler, options=options)
     for shape in [(4, 300), (7, 515)]:
         state, grad = make(*shape, bits=4), torch.randn(shape)
         twin = state.clone()
