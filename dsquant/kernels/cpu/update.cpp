@@ -68,6 +68,7 @@ INLINE bool advance(const Scalars& s, Pending& block, std::index_sequence<K...>)
   std::tuple<typename CodecOf<K>::template Range<Careful>...> ranges;
   (std::get<K>(codecs).read_scales(data.moments[K].scales), ...);
   for (int i = 0, v = 0; i < count; i += kLanes, ++v) {
+    prefetch(data.weight, i, 8 * sizeof *data.weight);  // and the gradient in the other loop
     Elements e = read_inputs(s, data, i);
     ((e.moments[K] = std::get<K>(codecs).decode(data.moments[K].codes, i)), ...);
     RULE::advance<Careful>(s, e);
@@ -97,7 +98,6 @@ INLINE void finish(const Scalars& s, const Pending& block, std::index_sequence<K
   Ints codes[kMoments][kVectors];
   int v = 0;
   for (int i = 0; i < count; i += kLanes, ++v, counters += kLanes * kIndexMultiplier) {
-    prefetch(data.weight, i, 8 * sizeof *data.weight);
     prefetch(data.grad, i, 8 * sizeof *data.grad);
     Elements e = read_inputs(s, data, i);
     e.carry = block.carries[v];
