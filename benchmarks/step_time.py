@@ -113,6 +113,7 @@ def medians(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, floa
 
 
 def compare(work: str, repeats: int, slow_peers: bool) -> dict[str, float]:
+    print(f"Timing {work}.", flush=True)
     params, calls = parameters(shapes_of(work), work), {}
     for name, factory in contenders(work, slow_peers).items():
         try:

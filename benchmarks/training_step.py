@@ -6,6 +6,7 @@ import gc
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -167,6 +168,9 @@ def main() -> None:
     args = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     internals.skip_shared_memory_op()
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's, at every collective
+    llama(64, 1)
+    gc.freeze()  # or each collection would walk all that has been imported
     with tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if DEVICE == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
