@@ -44,6 +44,7 @@ SIZES = {
 FAMILIES = {
     "AdamW": {
         "torch fp32": torch.optim.AdamW,
+        "dsquant 32-bit": partial(dsquant.AdamW, bits=32),  # what the order of rounding alone does
         "dsquant 8-bit": dsquant.AdamW,
         "dsquant 4-bit": partial(dsquant.AdamW, bits=4),
         "torchao 4-bit": torchao.optim.AdamW4bit,

@@ -103,11 +103,11 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def medians(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, float]:
-    """In milliseconds. Calls that take over a second drop out after three turns."""
+    """In milliseconds. Calls that take over two seconds drop out after three turns."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(-2, repeats):
         for name, call in calls.items():
-            if turn < 3 or times[name][-1] < 1:
+            if turn < 3 or times[name][-1] < 2:
                 times[name].append(seconds(call))
     return {name: 1e3 * statistics.median(taken[2:]) for name, taken in times.items()}
 

@@ -5,7 +5,9 @@ import ctypes
 import gc
 import os
 import re
+import statistics
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -52,7 +54,7 @@ def under_zero(
         with engine.basic_optimizer.register_step_pre_hook(lambda *_: look()):
             engine.step()
 
-    step.close = engine.destroy
+    step.close, step.optimizer = engine.destroy, engine.basic_optimizer
     return step
 
 
@@ -67,6 +69,7 @@ def under_torch(model: torch.nn.Module, tokens: torch.Tensor, factory: Any, shar
         optimizer.step()
         optimizer.zero_grad()
 
+    step.optimizer = optimizer
     return step
 
 
@@ -129,6 +132,20 @@ def memory_in_use(peak: bool) -> int:
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def clock(optimizer: torch.optim.Optimizer) -> list[float]:
+    """The seconds of each later call of its step."""
+    taken: list[float] = []
+
+    def now() -> float:
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    optimizer.register_step_pre_hook(lambda *_: taken.append(-now()))
+    optimizer.register_step_post_hook(lambda *_: taken.append(taken.pop() + now()))
+    return taken
+
+
 def time_table(repeats: int) -> None:
     size, length = ((2048, 16), 2048) if DEVICE == "cuda" else ((512, 8), 64)
     tokens = torch.randint(8192, (1, length), device=DEVICE)
@@ -142,9 +159,9 @@ def time_table(repeats: int) -> None:
     }
     factories = partial(torch.optim.AdamW, fused=True), dsquant.AdamW
     pairs["FSDP2"] = [partial(under_torch, factory=each, shard=True) for each in factories]
-    print(f"\nA Llama of width {size[0]} and {size[1]} layers, in float32, on {length} tokens.\n")
-    print("| Engine | Usual AdamW, ms | 8-bit, ms | Usual, peak MB | 8-bit, peak MB |")
-    print("|---|---:|---:|---:|---:|")
+    print(f"\nA Llama of width {size[0]} and {size[1]} layers, in float32, on {length} tokens.")
+    print("Each cell has the engine's usual AdamW / the 8-bit one.\n")
+    print("| Engine | Step, ms | Of it the optimizer, ms | Peak MB |\n|---|---:|---:|---:|")
     for name, starts in pairs.items():
         steps, peaks = {}, []
         for number, start in enumerate(starts):
@@ -154,7 +171,10 @@ def time_table(repeats: int) -> None:
             memory_in_use(False)
             steps[number]()
             peaks.append((memory_in_use(True) - before) / 1e6)
-        cells = (f"{value:.0f}" for value in (*medians(steps, repeats).values(), *peaks))
+        clocks = [clock(step.optimizer) for step in steps.values()]
+        whole = medians(steps, repeats).values()
+        inner = [1e3 * statistics.median(taken) for taken in clocks]
+        cells = ("{:.0f} / {:.0f}".format(*pair) for pair in (whole, inner, peaks))
         print(f"| {name} | {' | '.join(cells)} |")
         for step in steps.values():
             getattr(step, "close", lambda: None)()
