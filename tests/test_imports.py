@@ -14,7 +14,7 @@ LAYERS = [
     {"optim", "weights"},
     {"tensors"},
     {"kernels"},
-    {"config", "syntax", "textfiles", "swapping", "integrity", "log", "errors"},
+    {"config", "syntax", "textfiles", "swapping", "heap", "integrity", "log", "errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 HOMES = {

@@ -10,6 +10,7 @@ from torch import nn
 
 from dsquant.config import matching
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.heap import large_blocks_mapped
 from dsquant.hf import fp_quant, skeleton
 from dsquant.hf.files import Files, checksum, locate
 from dsquant.hf.stored import Stored, may_be_missing, may_be_unused
@@ -245,6 +246,7 @@ class _Loading:
             else:
                 request.require_same(name, packed)
 
+    @large_blocks_mapped()
     def fill(self, device: torch.device | str, choose: RangeChooser, place: Place | None) -> None:
         model = self.model
         for names in skeleton.slots(model):

@@ -1,7 +1,10 @@
 """load_model, against from_pretrained followed by quantize_weights."""
 
 import json
+import platform
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -228,3 +231,29 @@ def test_what_is_not_a_plain_model_is_named(folder):
     edit_json(folder / "config.json", quantization_config={"quant_method": "gptq"})
     with pytest.raises(DSQuantError, match="quantized by gptq"):
         load_model(folder)
+
+
+def in_the_heap(tensor):
+    heaps = re.findall(r"(\w+)-(\w+) .*\[heap\]", Path("/proc/self/maps").read_text())
+    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in heaps)
+
+
+def where_large_tensors_land(folder):
+    torch.empty(30 * 2**20, dtype=torch.uint8)  # once that is freed, glibc maps nothing smaller
+    found = []
+
+    def place(*_):
+        found.append(in_the_heap(torch.empty(2**24, dtype=torch.uint8)))
+
+    dsquant.load_model(folder, place=place)
+    place()
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the allocator is another")
+def test_passing_tensors_leave_no_holes_in_the_heap(ranks, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    ((*while_loading, afterwards),) = ranks(1).run(where_large_tensors_land, tmp_path)
+    assert set(while_loading) == {False}
+    assert afterwards
