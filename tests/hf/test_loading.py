@@ -245,7 +245,8 @@ def where_large_tensors_land(folder):
     def place(*_):
         found.append(in_the_heap(torch.empty(2**24, dtype=torch.uint8)))
 
-    dsquant.load_model(folder, place=place)
+    with torch.nn.modules.module.register_module_parameter_registration_hook(place):
+        load_model(folder, place=place)
     place()
     return found
 

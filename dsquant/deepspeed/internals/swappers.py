@@ -20,6 +20,7 @@ from dsquant.deepspeed import aio
 from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
 from dsquant.deepspeed.swap_folders import SwapFolder
 from dsquant.errors import ConfigError, SwapError
+from dsquant.heap import Recycler
 
 _SMALLEST_BUFFER = 2**18  # elements
 _LOCK_LESS = "lower offload_param.buffer_size or buffer_count"
@@ -66,6 +67,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
         self._free_pool = self._pool_finalizer()
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.spares = Recycler()
         _swappers.add(self)
 
     @contextlib.contextmanager
@@ -119,10 +121,10 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
             _, (buffer,) = super()._allocate_and_return_buffers_for_swap_in([param])
         else:
             size = self._io_aligned_numel(numel)
-            buffer = torch.empty(
-                size, dtype=self.dtype, device="cpu", pin_memory=torch.cuda.is_available()
-            )
-            if not buffer.is_pinned():  # the op then reads through a locked buffer of its own
+            if torch.cuda.is_available():
+                buffer = torch.empty(size, dtype=self.dtype, device="cpu", pin_memory=True)
+            else:  # the op then reads through a locked buffer of its own
+                buffer = self.spares.empty(size, self.dtype)
                 aio.require_lockable(buffer.nbytes, "lower stage3_max_reuse_distance")
             self.param_id_to_swap_buffer[param.ds_id] = buffer
         return buffer  # type: ignore[no-any-return]
@@ -242,8 +244,10 @@ def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
     """A lone CPU rank "gathers" a view of the swap buffer, and others' reads would change it."""
     handle = original(params)
     for param in params:
-        if is_swapped(param) and param.data_ptr() == param.ds_tensor.data_ptr():
-            param.data = param.data.clone()
+        is_ours = is_swapped(param) and isinstance(param.nvme_swapper, ParameterSwapper)
+        if is_ours and param.data_ptr() == param.ds_tensor.data_ptr():
+            spare = param.nvme_swapper.spares.empty(param.numel(), param.dtype)
+            param.data = spare.view(param.shape).copy_(param.data)
     return handle
 
 
