@@ -244,9 +244,10 @@ def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
     """A lone CPU rank "gathers" a view of the swap buffer, and others' reads would change it."""
     handle = original(params)
     for param in params:
-        is_ours = is_swapped(param) and isinstance(param.nvme_swapper, ParameterSwapper)
-        if is_ours and param.data_ptr() == param.ds_tensor.data_ptr():
-            spare = param.nvme_swapper.spares.empty(param.numel(), param.dtype)
+        if is_swapped(param) and param.data_ptr() == param.ds_tensor.data_ptr():
+            # A swapper made before dsquant.deepspeed was imported has no spares.
+            spares = getattr(param.nvme_swapper, "spares", None) or Recycler()
+            spare = spares.empty(param.numel(), param.dtype)
             param.data = spare.view(param.shape).copy_(param.data)
     return handle
 
