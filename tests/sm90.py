@@ -3,6 +3,8 @@
 import re
 import subprocess
 import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -19,13 +21,31 @@ def specialize(program, *args, **constants):
     return program._pack_args(compiler, constants, *bind(*args, **constants))
 
 
-def compiled(program, *args, **constants):
-    """The PTX, and the bytes that are spilled."""
+class MachineCode(NamedTuple):
+    ptx: str
+    sass: list[tuple[int, str]]  # each instruction, after its address
+    registers: int
+    spilled: int  # bytes
+
+
+def machine_code(program, *args, **constants):
     options, *source = specialize(program, *args, **constants)
     kernel = triton.compile(ASTSource(program, *source), target=TARGET, options=options.__dict__)
+    tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
-    return kernel.asm["ptx"], int(re.search(r"STACK:(\d+)", usage)[1])
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        finds_nvdisasm = {"PATH": str(Path(tools.nvdisasm.path).parent)}
+        listing = subprocess.check_output(
+            [tools.cuobjdump.path, "-sass", cubin.name], text=True, env=finds_nvdisasm
+        )
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *;", listing)
+    sass = [(int(address, 16), text) for address, text in lines]
+    registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
+    return MachineCode(kernel.asm["ptx"], sass, registers, spilled)
+
+
+def compiled(program, *args, **constants):
+    code = machine_code(program, *args, **constants)
+    return code.ptx, code.spilled
