@@ -41,11 +41,17 @@ def update(
     If launches did all the work, they are returned, each with the positions of its jobs.
     """
     batches: dict[tuple[torch.device, Variant], list[int]] = defaultdict(list)
+    copy_afterwards = []
     for position, job in enumerate(jobs):
         if job.weight.numel():
             codecs = tuple(moment.codec for moment in job.moments)
             dtypes = job.weight.dtype, job.grad.dtype
             variant = Variant(rule, *dtypes, codecs, job.layout.block_size, job.master_bits)
+            if job.copy is not None:
+                if getattr(backend_for(job.weight.device), "WRITES_COPIES", False):
+                    variant = variant._replace(copy_dtype=job.copy.dtype)
+                else:
+                    copy_afterwards.append((job.copy, job.weight))
             batches[job.weight.device, variant].append(position)
     launches, repeatable = [], True
     for (device, variant), positions in batches.items():
@@ -58,7 +64,9 @@ def update(
             launches.append((positions, launch))
         else:
             repeatable = False
-    return launches if repeatable else None
+    for copy, weight in copy_afterwards:
+        copy.view(weight.shape).copy_(weight)
+    return launches if repeatable and not copy_afterwards else None
 
 
 def _update_in_place(jobs: list[Job], run: Callable[[list[Job]], Launch | None]) -> Launch | None:

@@ -27,6 +27,8 @@ class Job(NamedTuple):
     origin: int  # global index of the first element
     row_stride: int  # growth of the global index from one row to the next
     correction: torch.Tensor | None = None  # the master weight's further bits
+    # Receives a float32 weight's new value, rounded to the nearest 16-bit float. It is contiguous.
+    copy: torch.Tensor | None = None
 
     @property
     def master_bits(self) -> int:
@@ -50,10 +52,12 @@ class Job(NamedTuple):
         """The job for `region` alone, given that part of the weight and the gradient."""
         origin = self.origin + region.row * self.row_stride + region.col
         moments = tuple(moment.region(region) for moment in self.moments)
-        correction = self.correction
-        if correction is not None:
-            correction = correction.view(-1)[slice(*region.span_in(self.layout))].view(weight.shape)
-        return Job(weight, grad, moments, self.key, origin, self.row_stride, correction)
+        span = slice(*region.span_in(self.layout))
+        correction, copy = (
+            None if whole is None else whole.view(-1)[span].view(weight.shape)
+            for whole in (self.correction, self.copy)
+        )
+        return Job(weight, grad, moments, self.key, origin, self.row_stride, correction, copy)
 
     def map_state(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Job":
         return self._replace(
@@ -71,6 +75,7 @@ class Variant(NamedTuple):
     codecs: tuple[Codec, ...]
     block_size: int
     master_bits: int = 16
+    copy_dtype: torch.dtype | None = None  # only for a backend that has `WRITES_COPIES`
 
 
 class Backend(Protocol):

@@ -27,7 +27,7 @@ class Rule:
 class Scalars(NamedTuple):
     """One step's coefficients, worked out in double precision and passed as float32."""
 
-    grad_sign: float  # -1 to maximize
+    grad_sign: float  # multiplies the gradient: -1 to maximize, times an engine's own scale
     l2: float = 0.0  # weight decay that joins the gradient
     decay: float = 1.0  # 1 - lr * decoupled weight decay
     eps: float = 0.0

@@ -17,9 +17,10 @@ from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment, Rule, Scalars
 from dsquant.optim import checks, flattened, fp32_weights, masters, options, release
 from dsquant.optim import state_dict as stored_state
+from dsquant.optim.copy_back import CopyBack
 from dsquant.optim.placement import Home, Placement, local, place
 from dsquant.optim.replay import Replay, run_jobs
-from dsquant.optim.storage import Storage
+from dsquant.optim.storage import Storage, with_counter_on_host
 
 Settings = TypeVar("Settings", bound=config.OptimizerSettings)
 State = dict[str, Any]
@@ -44,6 +45,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     _default_bits: ClassVar[int] = 8
     _implied: ClassVar[dict[str, Any]] = {}
     _options = config.OptimizerOptions()  # also for optimizers that were pickled without any
+    _copy_back: CopyBack | None = None  # set by an engine, for the length of one step
 
     def __init_subclass__(cls, **implied: Any) -> None:
         super().__init_subclass__()
@@ -203,14 +205,19 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             self._replays.get(key),
             functools.partial(self._coefficients, settings),
         )
-        if replay and replay.prepare(params, grads, list(map(self.state.get, params))):
+        copy_back, live_states = self._copy_back, list(map(self.state.get, params))
+        if replay and not copy_back and replay.prepare(params, grads, live_states):
             return lambda: replay.run(coefficients)
 
         states, jobs = zip(*(self._prepare(param, settings) for param in params), strict=True)
 
         def run() -> None:
             steps = [int(state["step"].item()) + 1 for state in states]
-            launches = run_jobs(rule, coefficients, jobs, steps, self._options.paged)
+            launches = None
+            if copy_back:
+                copy_back.run(rule, coefficients, jobs, steps)
+            else:
+                launches = run_jobs(rule, coefficients, jobs, steps, self._options.paged)
             torch._foreach_add_([state["step"] for state in states], 1)
             live = list(map(self._install, params, states))
             self._replays.pop(key, None)
@@ -230,6 +237,9 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         storage = self._storage(param, settings)
         state = self.state.get(param) or storage.new_state(param, self._identity(param).noise_key)
         job = storage.job(state, local(param), grad)
+        if job is None:  # a trainer may have parked the state, or moved its counter to the device
+            state = with_counter_on_host(state, local(param).device)
+            job = storage.job(state, local(param), grad)
         if job is None:  # the bits were changed, or the state was assigned from outside
             name = f"the state of {checks.Name(self.param_groups, param)}"
             state = self._unpack(state, param, storage, name)

@@ -17,6 +17,14 @@ def step_counter(step: int) -> torch.Tensor:
     return torch.tensor(step, dtype=torch.float64, device="cpu")
 
 
+def with_counter_on_host(state: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """The same moments, once any move of them to the host has arrived."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+    step = state.get("step")
+    return {**state, "step": step.cpu()} if torch.is_tensor(step) else state
+
+
 class Storage(NamedTuple):
     kinds: tuple[Moment, ...]
     placement: Placement

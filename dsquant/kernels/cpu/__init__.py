@@ -16,6 +16,7 @@ from dsquant.kernels.jobs import GRAD_COLUMN, Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
 
 NAME = "cpu"
+WRITES_COPIES = True
 
 # The constants have one definition, in Python.
 _PRELUDE = f"""
@@ -57,12 +58,13 @@ def update_library(variant: Variant) -> ctypes.CDLL:
         f"{_PRELUDE}"
         f"using Weight = Master<{weight}, {variant.master_bits}>;\n"
         f"using Grad = {str(variant.grad_dtype).removeprefix('torch.')};\n"
+        f"using Copy = {str(variant.copy_dtype or 'void').removeprefix('torch.')};\n"
         f"using Codecs = std::tuple<{', '.join(map(_codec_type, variant.codecs))}>;\n"
         f"constexpr int kBlock = {variant.block_size};\n"
         f"#define RULE {variant.rule.name}\n"
         '#include "update.cpp"\n'
     )
-    library.update.argtypes = [c_void_p, c_uint32, c_void_p, c_void_p, c_int64, c_int]
+    library.update.argtypes = [c_void_p, c_uint32, c_void_p, c_void_p, c_void_p, c_int64, c_int]
     library.update.restype = None
     return library
 
@@ -85,11 +87,12 @@ def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Jo
     kernel = update_library(variant).update
     table = np.array([job.table_row() for job in jobs], dtype=np.int64)
     starts = np.cumsum([0, *(job.layout.blocks for job in jobs)], dtype=np.int64)
+    copies = np.array([0 if job.copy is None else job.copy.data_ptr() for job in jobs], np.int64)
 
     def launch(scalars: Scalars, step_seed: int, grads: list[int]) -> None:
         table[:, GRAD_COLUMN] = grads
         coefficients, threads = array("f", scalars), torch.get_num_threads()
-        addresses = table.ctypes.data, starts.ctypes.data
+        addresses = table.ctypes.data, starts.ctypes.data, copies.ctypes.data
         kernel(coefficients.buffer_info()[0], step_seed, *addresses, len(table), threads)
 
     launch(scalars, step_seed, [job.grad.data_ptr() for job in jobs])

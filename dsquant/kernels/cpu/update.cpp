@@ -1,4 +1,5 @@
-// The fused update of many tensors. The build defines `Weight`, `Grad`, `Codecs`, `kBlock`, `RULE`.
+// The fused update of many tensors. The build defines `Weight`, `Grad`, `Codecs`, `kBlock`, `RULE`
+// and `Copy`, the type of the weight's 16-bit copy or void.
 //
 // A block takes two loops, since its new scales depend on all its new moments. Those wait in the
 // first-level cache, so memory is read and written once. The next block's first loop comes between
@@ -120,9 +121,29 @@ INLINE void finish(const Scalars& s, const Pending& block, std::index_sequence<K
      ...);
 }
 
+// `weights` are a finished block's, still in the first-level cache and padded to whole vectors.
+template <class Half, class Stored>
+INLINE void write_copy(const Stored* weights, uint16_t* copy, const Block& at) {
+  if constexpr (!std::is_void_v<Half>) {
+    static_assert(std::is_same_v<Stored, float>, "only a float32 weight has a 16-bit copy");
+    copy += at.element;
+    int i = 0;
+    for (; i + kLanes <= at.count; i += kLanes) {
+      prefetch(copy, i, 16);
+      Half::write_nearest(copy + i, load<Floats>(weights + i));
+    }
+    if (i < at.count) {
+      uint16_t rest[kLanes];
+      Half::write_nearest(rest, load<Floats>(weights + i));
+      std::memcpy(copy + i, rest, (at.count - i) * sizeof *rest);
+    }
+  }
+}
+
 template <size_t... K>
-static void update_blocks(const Scalars& scalars, const Job& job, uint32_t step_seed, int64_t first,
-                          int64_t last, std::index_sequence<K...> moments) {
+static void update_blocks(const Scalars& scalars, const Job& job, uint16_t* copy,
+                          uint32_t step_seed, int64_t first, int64_t last,
+                          std::index_sequence<K...> moments) {
   const Scalars s = scalars;
   const Grid grid{job.rows, job.cols, kBlock};
   const uint32_t seed = (step_seed ^ uint32_t(job.key)) * kSeedMultiplier;
@@ -134,8 +155,8 @@ static void update_blocks(const Scalars& scalars, const Job& job, uint32_t step_
     Padded weight, grad, correction, codes[kMoments];
   } slots[2];
 
-  Block at = grid.block_at(first);
-  for (int64_t index = first; index <= last; ++index, at = grid.block_after(at)) {
+  Block at = grid.block_at(first), before = at;
+  for (int64_t index = first; index <= last; ++index, before = at, at = grid.block_after(at)) {
     if (index < last) {
       Slot& slot = slots[index & 1];
       const uint32_t element = job.origin + uint32_t(at.row) * uint32_t(job.row_stride) + at.col;
@@ -163,6 +184,7 @@ static void update_blocks(const Scalars& scalars, const Job& job, uint32_t step_
     if (index > first) {
       const Slot& slot = slots[~index & 1];
       finish(s, slot.block, moments);
+      write_copy<Copy>(slot.block.data.weight, copy, before);
       if (slot.padded) {
         slot.weight.drain(slot.home.weight);
         slot.correction.drain(slot.home.correction);
@@ -174,12 +196,12 @@ static void update_blocks(const Scalars& scalars, const Job& job, uint32_t step_
 
 // `starts` holds the number of blocks before each job, and then the total.
 extern "C" void update(const Scalars* scalars, uint32_t step_seed, const Job* jobs,
-                       const int64_t* starts, int64_t count, int threads) {
+                       const int64_t* starts, uint16_t* const* copies, int64_t count, int threads) {
   share_blocks(starts[count], kBlock, threads, [&](int64_t first, int64_t last) {
     int64_t j = 0;
     while (starts[j + 1] <= first) ++j;
     for (; first < last; first = starts[++j])
-      update_blocks(*scalars, jobs[j], step_seed, first - starts[j],
+      update_blocks(*scalars, jobs[j], copies[j], step_seed, first - starts[j],
                     lesser(last, starts[j + 1]) - starts[j], std::make_index_sequence<kMoments>());
   });
 }

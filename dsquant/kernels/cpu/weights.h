@@ -1,4 +1,4 @@
-// Loading weights and gradients, and rounding weights stochastically.
+// Loading weights and gradients, and rounding weights: stochastically, or as a cast does.
 #pragma once
 #include "simd.h"
 
@@ -19,6 +19,11 @@ struct bfloat16 {
     // A NaN's payload could carry into the sign.
     const Ints magnitude = lesser(magnitude_bits(values), all_lanes(kNan)) + (Ints)(random >> 16);
     store_halves(stored, (Ints)((Words)(magnitude | (to_bits(values) & ~kMagnitude)) >> 16));
+  }
+
+  static INLINE void write_nearest(uint16_t* stored, Floats values) {
+    const Words odd = (Words)values >> 16 & 1;  // ties go to even
+    write(stored, values, (0x7FFF + odd) << 16);
   }
 };
 
@@ -47,5 +52,20 @@ struct float16 {
     const Ints noisy = to_bits(lifted) - kRebias + (Ints)(random >> 19);
     const Ints half = lesser((noisy >> 13) - (subnormal & (1 << 10)), all_lanes(0x7C00));
     store_halves(stored, half | ((bits > kInfinity) & 0x200) | ((to_bits(values) >> 16) & 0x8000));
+  }
+
+  static INLINE void write_nearest(uint16_t* stored, Floats values) {
+#if USE_AVX512
+    store(stored, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif USE_AVX2 && __F16C__
+    store(stored, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+    // Floats just above 0.5 are spaced as float16's subnormals are, so the sum rounds those.
+    const Ints bits = magnitude_bits(values);
+    const Ints subnormal = to_bits(to_float(bits) + 0.5f) - to_bits(0.5f);
+    const Ints normal = (bits - kRebias + 0xFFF + (bits >> 13 & 1)) >> 13;
+    const Ints half = bits < kFirstNormal ? subnormal : lesser(normal, all_lanes(0x7C00));
+    store_halves(stored, half | ((bits > kInfinity) & 0x200) | ((to_bits(values) >> 16) & 0x8000));
+#endif
   }
 };

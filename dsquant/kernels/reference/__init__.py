@@ -25,6 +25,7 @@ from dsquant.kernels.reference.rules import RULES
 from dsquant.kernels.rules import Scalars
 
 NAME = "reference"
+WRITES_COPIES = True
 
 
 # Storage. A region's values are [rows, cols].
@@ -115,6 +116,8 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
         parts = masters.split(weight, variant.weight_dtype, variant.master_bits, weight_noise)
         job.weight.copy_(parts[0])
         job.correction.copy_(parts[1])
+    if job.copy is not None:
+        job.copy.copy_(job.weight)
     slacks = (scalars.slack1, scalars.slack2, scalars.slack3)
     for k, out in enumerate(job.moments):
         _store(torch.where(finite, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)
