@@ -14,7 +14,7 @@ import torch
 from dsquant import integrity, kernels, log
 from dsquant.config import read_config
 from dsquant.deepspeed import block, internals, optimizers, swapped_checkpoints, universal_guard
-from dsquant.deepspeed.internals import copied_swap_folder, optimizer_offload
+from dsquant.deepspeed.internals import copied_swap_folder, copy_back, optimizer_offload, parking
 from dsquant.deepspeed.internals.optimizer_offload import swapper_of
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.misspellings import refuse_misspelt_keys
@@ -40,6 +40,8 @@ def install() -> None:
     internals.wrap("save", _save)
     internals.wrap("copies_swap_folder", _copies_swap_folder)
     optimizer_offload.install()
+    copy_back.install()
+    parking.install()
 
 
 def before_each_engine(callback: Callable[[Any], None]) -> None:
@@ -144,6 +146,7 @@ def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None
     if isinstance(client, QuantizedOptimizer):
         internals.vouch_for(engine, client)
     original(engine, client, parameters)
+    parking.join(engine)
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _adopt_masters(engine, engine.basic_optimizer)
         _keep_views_current(engine.optimizer, engine.basic_optimizer)
@@ -200,13 +203,16 @@ def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> Non
 
     def after_step(stepped: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         moments = [
-            v for state in stepped.state.values() for v in state.values() if torch.is_tensor(v)
+            getattr(value, "codes", value)  # which assigning .data replaces
+            for state in stepped.state.values()
+            for value in state.values()
+            if torch.is_tensor(value)
         ]
         if [id(ref()) for ref in seen] != list(map(id, moments)):
             seen[:] = map(weakref.ref, moments)
             internals.forget_state_views(wrapper_ref())
 
-    if wrapper is not optimizer:
+    if internals.keeps_state_views(wrapper):
         optimizer.register_step_post_hook(after_step)
 
 
@@ -221,6 +227,7 @@ def _checkpoint_files(engine: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    parking.before_checkpoint(engine, "save")
     if swapper := swapper_of(engine.optimizer):
         with on_every_rank(None):
             swapper.require_whole()
@@ -246,6 +253,7 @@ def _refuse_unreadable(engine: Any, load_dir: Path, tag: Any) -> None:
 def _load(
     original: Method, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    parking.before_checkpoint(engine, "load")
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _refuse_unreadable(engine, Path(load_dir), tag)
     if swapper := swapper_of(engine.optimizer):

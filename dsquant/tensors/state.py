@@ -1,6 +1,7 @@
 """`QuantizedState`: an optimizer moment in 8 or 4 bits. Its operators are in state_ops.py."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,6 +74,22 @@ class QuantizedState(QuantizedTensor):
     def encoded(self) -> Encoded:
         """The stored tensors. Those of a slice may hold some of its neighbours too."""
         return Encoded(self.codec, self.block_layout, self.codes, self.scales)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """Trainers move state as `state.data = state.data.to(device)`, so the codes must follow."""
+        form = operator.attrgetter("codec", "block_layout", "start", "shape")
+        if not isinstance(value, QuantizedState) or form(value) != form(self):
+            raise UnsupportedError(
+                f"the .data of {self!r} takes only a state of the same shape and format; use "
+                "copy_(), or replace the tensor"
+            )
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]  # the device
+        self.codes, self.scales = value.codes, value.scales
 
     @property
     def is_whole(self) -> bool:

@@ -100,6 +100,7 @@ def test_views_read_and_write_what_a_plain_view_would(bits, name, inference):
         lambda t: t.view(torch.int32),
         lambda t: t.as_strided((2,), (1,)),
         lambda t: setattr(t, "data", torch.zeros(4, 300)),
+        lambda t: setattr(t, "data", QuantizedState.zeros((4, 300), signed=False)),
     ],
 )
 def test_what_cannot_alias_raises(action):
@@ -109,6 +110,13 @@ def test_what_cannot_alias_raises(action):
         action(state)
     assert state.shape == (4, 300)
     assert same_bytes(state, before)
+
+
+def test_assigning_data_takes_the_other_states_memory():
+    state, other = QuantizedState.zeros((4, 300)), QuantizedState.from_float(torch.randn(4, 300))
+    state.data = other.data
+    other.mul_(2)
+    assert same_bytes(state, other)
 
 
 @pytest.mark.parametrize(

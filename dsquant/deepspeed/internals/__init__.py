@@ -96,9 +96,13 @@ def partition(engine: Any) -> tuple[int, int]:
     return deepspeed.comm.get_rank(group), deepspeed.comm.get_world_size(group)
 
 
+def keeps_state_views(wrapper: Any) -> bool:
+    return hasattr(wrapper, "_hp_optimizer_states_linked")
+
+
 def forget_state_views(wrapper: Any) -> None:
     """Have stages 1 and 2 slice the state again, for safe_get and safe_set, after this step."""
-    if hasattr(wrapper, "_hp_optimizer_states_linked"):
+    if keeps_state_views(wrapper):
         wrapper._hp_optimizer_states_linked = False
 
 

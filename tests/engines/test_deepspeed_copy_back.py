@@ -1,0 +1,127 @@
+"""Stage 3 with an offloaded optimizer: the one-pass step against DeepSpeed's three passes."""
+
+import functools
+
+import pytest
+import torch
+
+import dsquant
+from tests.engines import swap_jobs
+from tests.engines.deepspeed_jobs import make_config, start, state, train, weights
+from tests.nvme import needs_nvme
+from tests.support import assert_identical
+
+pytestmark = pytest.mark.slow
+
+
+def with_three_passes(engine):
+    zero = engine.optimizer
+    for name in ("_grad_scale_for_cpu_adam", "_copy_pinned_master_to_device"):
+        setattr(zero, name, functools.partial(getattr(type(zero), name).__wrapped__, zero))
+    return engine
+
+
+def count_extra_passes(engine):
+    zero, calls = engine.optimizer, {"scale": 0, "cast": 0}
+
+    def counted(kind, method, *args):
+        calls[kind] += 1
+        return method(*args)
+
+    zero.unscale_and_clip_grads = functools.partial(counted, "scale", zero.unscale_and_clip_grads)
+    zero._reassign_or_swap_out_partitioned_parameters = functools.partial(
+        counted, "cast", zero._reassign_or_swap_out_partitioned_parameters
+    )
+    return calls
+
+
+def outcome(engine, steps):
+    losses = train(engine, steps)
+    partitions = [param.ds_tensor.detach().cpu() for param in engine.parameters()]
+    return losses, partitions, weights(engine), state(engine)
+
+
+def one_pass_and_three(config):
+    engine = start(config)
+    calls = count_extra_passes(engine)
+    assert_identical(outcome(engine, range(8)), outcome(with_three_passes(start(config)), range(8)))
+    assert (0 < engine.skipped_steps < 7) == ("fp16" in config)
+    assert engine.get_global_grad_norm() > config["gradient_clipping"]
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "zero"),
+    [
+        ("bf16", "AdamW", {}),
+        ("fp16", "AdEMAMix", {"offload_param": {"device": "cpu"}}),
+        ("fp32", "AdamW", {}),
+    ],
+)
+def test_one_pass_gives_the_bits_of_three(ranks, dtype, name, zero):
+    for calls in ranks(2).run(one_pass_and_three, make_config(3, dtype, True, name, zero)):
+        assert calls["scale"] == 0
+        assert (calls["cast"] == 0) == (dtype != "fp32")
+
+
+def swapped_in_one_pass_and_three(folder):
+    engine = swap_jobs.start(swap_jobs.make_config(folder))
+    calls = count_extra_passes(engine)
+    stock = with_three_passes(swap_jobs.start(swap_jobs.make_config()))
+    assert train(engine, range(3)) == train(stock, range(3))
+    assert_identical(swap_jobs.everything(engine), swap_jobs.everything(stock))
+    assert calls == {"scale": 0, "cast": 0}
+
+
+@needs_nvme
+def test_so_it_does_on_nvme(ranks, tmp_path):
+    ranks(2).run(swapped_in_one_pass_and_three, str(tmp_path))
+
+
+def with_other_code_in_the_step():
+    def clamp_gradients(optimizer, *_):
+        for group in optimizer.param_groups:
+            for master in group["params"]:
+                master.grad.clamp_(-1e-4, 1e-4)
+
+    def shrink_weights(optimizer, *_):
+        for group in optimizer.param_groups:
+            for master in group["params"]:
+                master.data.mul_(0.9)
+
+    class Shrinking(dsquant.AdamW):
+        def step(self):
+            super().step()
+            shrink_weights(self)
+
+    for cls, register, hook in (
+        (dsquant.AdamW, "register_step_pre_hook", clamp_gradients),
+        (dsquant.AdamW, "register_step_post_hook", shrink_weights),
+        (Shrinking, None, None),
+    ):
+        config = make_config(3, "bf16", offload=True, name=None)
+        engines = start(config, cls), with_three_passes(start(config, cls))
+        for engine in engines if hook else ():
+            getattr(engine.basic_optimizer, register)(hook)
+        assert_identical(*(outcome(engine, range(3)) for engine in engines))
+
+
+def test_hooks_and_subclasses_see_scaled_gradients_and_reach_the_weights(ranks):
+    ranks(2).run(with_other_code_in_the_step)
+
+
+def with_a_torch_scheduler():
+    def scheduler(optimizer):
+        return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    config = make_config(3, "bf16", offload=True, name=None)
+    del config["scheduler"]
+    engine, stock = (start(config, dsquant.AdamW, lr_scheduler=scheduler) for _ in range(2))
+    calls = count_extra_passes(engine)
+    assert_identical(outcome(engine, range(3)), outcome(with_three_passes(stock), range(3)))
+    assert calls == {"scale": 0, "cast": 0}
+    assert engine.get_lr()[0] == 1e-3 / 8
+
+
+def test_a_scheduler_that_wraps_the_step_keeps_the_one_pass(ranks):
+    ranks(2).run(with_a_torch_scheduler)
