@@ -126,6 +126,7 @@ class Reader:
 
     def _load(self, item: _Item) -> Any:
         name = f"{item.address.fqn} in {self.folder / item.file}"
+        torch_files.require_sound(self.folder / item.file, item.offset, item.length)
         with (self.folder / item.file).open("rb") as file:
             view = filesystem._create_file_view(file, item.offset, item.length)
             value = torch_files.load(view, name)
@@ -149,6 +150,7 @@ class Writer:
             entry = md.TensorStorageMetadata(entry.properties, entry.size, chunks)
         self._describe(key, self._source.paths.get(key, (key,)), entry)
         for item in items:
+            torch_files.require_sound(self._source.folder / item.file, item.offset, item.length)
             with (
                 (self._source.folder / item.file).open("rb") as source,
                 (self._folder / item.file).open("ab") as file,

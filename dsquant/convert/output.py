@@ -8,13 +8,14 @@ from pathlib import Path
 
 from dsquant.convert import manifest
 from dsquant.convert.request import Plan, Request
-from dsquant.convert.torch_files import BYTES_PER_FILE
+from dsquant.convert.torch_files import BYTES_PER_FILE, require_sound
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.integrity import sync
 from dsquant.optim.memory import format_bytes
 
 Planner = Callable[[Path, Request], Plan]
 
+_TORCH_SUFFIXES = (".pt", ".pth")
 _POINTERS = ("latest", "latest_universal")  # files that name the newest checkpoint beside them
 
 
@@ -33,12 +34,15 @@ def convert(source: Path, output: Path, request: Request, planner: Planner, dry_
         print(f"Input   {folder}: {plan.before}\nOutput  {output / tag}: {plan.after}")
         size += len(str(listing)) * 4 + 2 * BYTES_PER_FILE
         _check_disk(output, size, plan.scratch)
-        if listing is not None and not dry_run:
+        if dry_run:
+            return
+        if listing is not None:
             manifest.check_contents(folder, listing)
+        for file in sorted({*_other_files(folder), *copies}):
+            if file.suffix in _TORCH_SUFFIXES:  # DCP's reader checks its files entry by entry
+                require_sound(file)
     except OSError as error:
         raise DSQuantError(f"cannot convert {source}: {error}") from error
-    if dry_run:
-        return
 
     draft = output.with_name(f".{output.name}.partial-{uuid.uuid4().hex[:8]}")
     try:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dsquant import integrity
 from dsquant.convert.request import Plan
 from dsquant.errors import CheckpointError, UnsupportedError
 
@@ -25,9 +26,19 @@ BYTES_PER_TENSOR, BYTES_PER_FILE = 512, 6144
 
 def load(source: Any, name: str, allowed: Sequence[Any] = ()) -> Any:
     """From a stream, or from a path, whose tensors then stay on disk. Errors start with `name`."""
-    if isinstance(source, Path) and not source.is_file():
-        raise CheckpointError(f"{name} is missing")
+    if isinstance(source, Path):
+        if not source.is_file():
+            raise CheckpointError(f"{name} is missing")
+        require_sound(source, tensors=False)
     return _load(source, name, allowed, map_location="cpu", mmap=isinstance(source, Path))
+
+
+def require_sound(
+    path: Path, start: int = 0, length: int | None = None, *, tensors: bool = True
+) -> None:
+    """Or the output's fresh checksums would vouch for what was already damaged."""
+    if damage := integrity.damage_in(path, start, length, tensors=tensors):
+        raise CheckpointError(damage)
 
 
 def check(path: Path, allowed: Sequence[Any] = ()) -> None:

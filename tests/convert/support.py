@@ -37,6 +37,14 @@ def fingerprint(folder):
     }
 
 
+def flip_a_bit(path, after=None):
+    """The lowest of a float: in the middle of the file, or in the record that `after` names."""
+    content = bytearray(path.read_bytes())
+    place = content.index(after) + 512 if after else len(content) // 2
+    content[place - place % 4] ^= 1
+    path.write_bytes(content)
+
+
 def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 

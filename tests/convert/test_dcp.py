@@ -16,6 +16,7 @@ from tests.convert.support import (
     announced_size,
     assert_moments_close,
     convert,
+    flip_a_bit,
     size_of,
 )
 from tests.support import assert_identical, floats, parameters, train
@@ -167,6 +168,7 @@ def edit_metadata(folder, change):
 
 FAULTS = {
     "__0_0.distcp is truncated": lambda old: cut_short(save(old) / "__0_0.distcp"),
+    "__0_0.distcp .*Bad CRC": lambda old: flip_a_bit(save(old) / "__0_0.distcp"),
     "__0_0.distcp is missing": lambda old: (save(old) / "__0_0.distcp").unlink(),
     ".metadata is missing": lambda old: (save(old) / ".metadata").unlink(),
     "cannot read .*metadata": lambda old: cut_short(save(old) / ".metadata"),

@@ -12,6 +12,7 @@ from tests.convert.support import (
     announced_size,
     assert_moments_close,
     convert,
+    flip_a_bit,
     size_of,
 )
 from tests.convert.zero_jobs import config
@@ -230,6 +231,8 @@ FAULTS = {
         (tag / OPTIM).read_bytes()[:-500]
     ),
     f"{MODEL} is truncated": lambda tag, _: (tag / MODEL).write_bytes(b""),
+    f"{OPTIM} .*Bad CRC": lambda tag, _: flip_a_bit(tag / OPTIM),
+    f"{MODEL} .*Bad CRC.*data.pkl": lambda tag, _: flip_a_bit(tag / MODEL, after=b"data.pkl"),
     f"{OPTIM} is of another save": lambda tag, earlier: shutil.copy(earlier / OPTIM, tag),
     f"{MODEL} is of another save": lambda tag, earlier: shutil.copy(earlier / MODEL, tag),
     "rank_2_mp_rank_00_optim_states.pt is of another save": lambda tag, _: shutil.copy(
