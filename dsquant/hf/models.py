@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +15,9 @@ from dsquant.errors import ConfigError
 from dsquant.hf import skeleton
 from dsquant.hf.files import PACKED_INDEX
 from dsquant.hf.loading import load_model
+from dsquant.hf.tokens import token_stream as token_stream
 
 _BYTES = 256
-_DOCUMENTS_PER_CALL = 1000
 
 
 class LanguageModel(NamedTuple):
@@ -93,18 +92,6 @@ def load_tokenizer(name: str) -> Any:
 def printer(tokenizer: Any, skip_prompt: bool) -> Any:
     """For `generate`'s `streamer`."""
     return transformers.TextStreamer(tokenizer, skip_prompt, skip_special_tokens=True)
-
-
-def token_stream(tokenizer: Any, documents: Sequence[str]) -> torch.Tensor:
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-
-    def joined(documents: Iterable[list[int]]) -> torch.Tensor:
-        tokens = itertools.chain.from_iterable(ids + end for ids in documents)
-        return torch.tensor(list(tokens), dtype=torch.int32)
-
-    starts = range(0, len(documents), _DOCUMENTS_PER_CALL)
-    batches = (list(documents[start : start + _DOCUMENTS_PER_CALL]) for start in starts)
-    return torch.cat([joined(tokenizer(batch, verbose=False).input_ids) for batch in batches])
 
 
 @contextlib.contextmanager

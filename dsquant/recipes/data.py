@@ -32,7 +32,7 @@ def python_documentation() -> list[str]:
 def read_documents(path: Path, field: str) -> list[str]:
     """A text file is one document. JSON holds one under `field` in each object."""
     text = read_text(path)
-    if not text.strip():
+    if not text or text.isspace():
         raise ConfigError(f"{path} is empty")
     if path.suffix.lower() not in _JSON:
         if field != "text":
