@@ -3,8 +3,10 @@
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,6 +87,40 @@ def test_a_cache_that_cannot_be_written_is_replaced(fresh_toolchain, monkeypatch
     (tmp_path / "file").touch()
     monkeypatch.setenv("DSQUANT_CACHE_DIR", str(tmp_path / "file" / "cache"))
     assert dsquant.QuantizedState.from_float(torch.ones(9)).sum().item() == pytest.approx(9)
+
+
+def test_a_cache_that_vanishes_or_fails_in_mid_run_is_done_without(
+    fresh_toolchain, monkeypatch, tmp_path
+):
+    def answer(number):
+        return cpu.build.load(f'extern "C" int answer() {{ return {number}; }}').answer()
+
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("DSQUANT_CACHE_DIR", str(cache))
+    assert answer(1) == 1
+    shutil.rmtree(cache)
+    assert answer(2) == 2
+    (library,) = cache.iterdir()
+    library.unlink()
+    library.mkdir()  # even root cannot write it now
+    assert answer(2) == 2
+    with pytest.raises(cpu.build.BuildError, match="undeclared|not declared"):
+        answer("unknown")
+
+
+def test_tritons_cache_is_done_without_too(monkeypatch, tmp_path):
+    triton = pytest.importorskip("triton")
+    from dsquant.kernels.triton import cache
+
+    cache.install()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    working = triton.runtime.cache.get_cache_manager("ab")
+    assert working.put(b"code", "first").startswith(str(tmp_path / "cache"))
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").touch()
+    for manager in (working, triton.runtime.cache.get_cache_manager("cd")):
+        manager.put_group("kernel", {"cubin": manager.put(b"code", "cubin")})
+        assert Path(manager.get_group("kernel")["cubin"]).read_bytes() == b"code"
 
 
 def test_shapes_rates_and_steps_cause_no_compile():

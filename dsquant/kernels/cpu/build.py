@@ -1,5 +1,6 @@
 """Compiles C++ kernels on first use, and caches them per source, compiler and processor."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from dsquant.errors import DSQuantError
 
 SOURCES = Path(__file__).parent
+_IN_MEMORY = Path("/dev/shm")  # for when the temporary folder shares the cache's disk
 
 # Without contraction every processor rounds alike, so replicas on unlike hosts stay identical.
 _FLAGS = ("-std=c++17", "-O3", "-fPIC", "-shared", "-ffp-contract=off")
@@ -31,9 +33,12 @@ class Toolchain(NamedTuple):
     identity: str  # the predefined macros, which name the compiler and the processor's features
 
 
-def _run(command: tuple[str, ...], source: str) -> str:
+def _run(command: tuple[str, ...], source: str, **variables: str) -> str:
+    env = os.environ | variables
     try:
-        done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, input=source, env=env, capture_output=True, text=True, check=False
+        )
     except OSError as error:
         raise BuildError(f"cannot run the compiler {command[0]!r}: {error}") from error
     if done.returncode:
@@ -73,20 +78,38 @@ def load(source: str) -> ctypes.CDLL:
     """The library built from `source`, which may include the files beside this one."""
     tools = toolchain()
     inputs = [*_with_included(source), *tools.command, *sorted(tools.identity.splitlines())]
-    path = cache_folder() / f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
+    name = f"{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.so"
     try:
-        if not _is_intact(path):
-            # Ranks that start together each build their own copy. The rename is atomic, and
-            # unlike a lock it cannot be left behind by a killed job.
-            with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-                built = Path(scratch, path.name)
-                _run((*tools.command, f"-I{SOURCES}", "-x", "c++", "-", "-o", str(built)), source)
-                code = built.read_bytes()
-                built.write_bytes(code + hashlib.sha256(code).digest())
-                built.replace(path)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise BuildError(f"cannot write or load a kernel in {path.parent}: {error}") from error
+        if not cache_folder().is_dir():  # it was cleaned while the job ran
+            cache_folder.cache_clear()
+        return _load_from(cache_folder() / name, source)
+    except (OSError, BuildError) as error:
+        # A full cache must not end a job. A loaded library needs its file no longer.
+        for root in (None, _IN_MEMORY):
+            with contextlib.suppress(OSError, BuildError), _scratch(root) as folder:
+                return _load_from(Path(folder, name), source)
+        raise BuildError(
+            f"cannot build a kernel in {configured_cache_folder()}, nor in a temporary folder: "
+            f"{error}"
+        ) from error
+
+
+def _load_from(path: Path, source: str) -> ctypes.CDLL:
+    if not _is_intact(path):
+        # Ranks that start together each build their own copy. The rename is atomic, and
+        # unlike a lock it cannot be left behind by a killed job.
+        with _scratch(path.parent) as scratch:
+            built = Path(scratch, path.name)
+            arguments = (f"-I{SOURCES}", "-x", "c++", "-", "-o", str(built))
+            _run((*toolchain().command, *arguments), source, TMPDIR=scratch)
+            code = built.read_bytes()
+            built.write_bytes(code + hashlib.sha256(code).digest())
+            built.replace(path)
+    return ctypes.CDLL(str(path))
+
+
+def _scratch(root: Path | None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="dsquant-", dir=root, ignore_cleanup_errors=True)
 
 
 def _with_included(source: str) -> Iterator[str]:
