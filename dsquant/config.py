@@ -24,14 +24,11 @@ _IS_YAML = {".yaml": True, ".yml": True, ".json": False, ".jsonc": False, ".hjso
 
 
 def _number(value: Any) -> Any:
-    """Pydantic would take True for 1, and refuse a tensor."""
+    """Pydantic would take True for 1, and refuse a tensor and "5e8" for an integer."""
+    value = syntax.unquoted(value)
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     return value.item() if math.prod(getattr(value, "shape", [0])) == 1 else value
-
-
-def _bits(value: Any) -> Any:
-    return int(value) if isinstance(value, str) and value.isdecimal() else _number(value)
 
 
 Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
@@ -39,8 +36,9 @@ Integer = Annotated[int, BeforeValidator(_number)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Beta = Annotated[Real, Field(ge=0, lt=1)]
 Steps = Annotated[Integer, Field(gt=0)]
-Bits = Annotated[Literal[4, 8, 32], BeforeValidator(_bits)]
-MasterBits = Annotated[Literal[16, 24, 32], BeforeValidator(_bits)]
+Bits = Annotated[Literal[4, 8, 32], BeforeValidator(_number)]
+WeightBits = Annotated[Literal[4, 8], BeforeValidator(_number)]
+MasterBits = Annotated[Literal[16, 24, 32], BeforeValidator(_number)]
 
 
 class OptimizerSettings(BaseModel):

@@ -1,5 +1,6 @@
 """JSON and YAML to plain data, within limits that no real config comes near."""
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,14 +12,16 @@ from dsquant.errors import ConfigError
 
 MOST_BYTES = 256 * 1024
 MOST_LEVELS = 32
+_LONGEST_LOOSE_LINE = 16 * 1024
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
-_FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def from_json(text: str, where: str) -> Any:
     """As DeepSpeed reads it, with comments and trailing commas. No key may come twice."""
+    _refuse_long_loose_lines(text, where)
     try:
         return hjson.loads(text, object_pairs_hook=_without_repeats)
     except hjson.HjsonDecodeError as error:
@@ -51,6 +54,17 @@ def from_yaml(text: str, where: str) -> Any:
         raise ConfigError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
+def unquoted(value: Any) -> Any:
+    """The number or boolean that a text spells, as JSON would have read it. All else stays."""
+    text = value.strip() if isinstance(value, str) and len(value) < 100 else ""
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        number = float(text)
+        return int(number) if number.is_integer() and abs(number) < 2**53 else number
+    return {"true": True, "false": False}.get(text.lower(), value)
+
+
 def require_within_limits(data: Any, where: str) -> None:
     """For plain data or YAML's nodes. What is referred to twice counts twice."""
     size, waiting = 0, [(data, 1)]
@@ -77,6 +91,21 @@ def too_large(where: str) -> ConfigError:
 
 def _too_deep(where: str) -> ConfigError:
     return ConfigError(f"{where} is nested more than {MOST_LEVELS} deep, the limit for a config")
+
+
+def _refuse_long_loose_lines(text: str, where: str) -> None:
+    """Beyond strict JSON, hjson's time can grow with the square of a line's length."""
+    lengths = [len(line) for line in text.split("\n")]
+    if sum(length**2 for length in lengths) > _LONGEST_LOOSE_LINE**2:
+        try:
+            json.loads(text)
+        except RecursionError:
+            raise _too_deep(where) from None
+        except ValueError as error:
+            raise ConfigError(
+                f"{where}, line {lengths.index(max(lengths)) + 1}: lines of {max(lengths)} "
+                f"characters are read only in strict JSON, and this is not valid JSON: {error}"
+            ) from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -109,6 +109,8 @@ REFUSED = {
     "aliases.yaml": (doubled("a{0}: &a{0} [*a{1}, *a{1}]"), "the limit for a config"),
     "merges.yaml": (doubled("a{0}: &a{0} {{<<: [*a{1}, *a{1}]}}"), "the limit for a config"),
     "wide.yaml": (f"a: &a {'x' * 3000}\nb: [{'*a, ' * 100}]", "in full, is larger than 256 KiB"),
+    "digits.json": (f"a: {'1' * 100_000}x{',' * 100_000}", "line 1: .* only in strict JSON"),
+    "blocks.json": ("{\na: [" + "'''x'''," * 30_000 + "]}", "line 2: .* only in strict JSON"),
     "empty.json": ("// nothing", "should hold keys and values"),
     "empty.yaml": ("", "should hold keys and values"),
     "list.json": ("[{}]", "should hold keys and values"),
@@ -144,12 +146,18 @@ def test_the_limits_are_reached_and_hold_for_mappings_too(read):
         read_config(circular)
 
 
+def test_a_long_value_that_is_almost_a_number_is_text(read):
+    """A pattern that backtracks would take minutes."""
+    text = "1" * 200_000 + "x"
+    assert read("a.yaml", f"a: {text}") == read("a.json", f'{{"a": "{text}"}}') == {"a": text}
+
+
 def test_auto_is_left_out_at_every_level():
     assert without_auto({"a": "auto", "b": {"c": "auto", "d": 0}}) == {"b": {"d": 0}}
 
 
 def test_the_weights_settings_may_be_text():
-    text = {"group_size": "32", "symmetric": "false", "group_dim": "0"}
+    text = {"group_size": "3.2e1", "symmetric": "false", "group_dim": "0"}
     clean = {"group_size": 32, "symmetric": False, "group_dim": 0}
     assert read_weight_settings(text, "weights").arguments().items() >= clean.items()
 

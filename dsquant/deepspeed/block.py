@@ -1,11 +1,11 @@
 """The "dsquant" block of a DeepSpeed config, and DeepSpeed's own "weight_quantization"."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
-from dsquant.config import Integer, Steps, parse, refuse_near_miss, unknown_name
+from dsquant.config import Integer, Steps, WeightBits, parse, refuse_near_miss, unknown_name
 from dsquant.errors import ConfigError
 from dsquant.optim.standin import Request, read_request
 from dsquant.weights.settings import WeightSettings, read_weight_settings
@@ -14,7 +14,7 @@ _KEYS = ("optimizer", "weights")
 
 
 class _DeepSpeedSettings(BaseModel):
-    num_bits: Literal[4, 8]
+    num_bits: WeightBits
     group_size: Steps
     group_dim: Integer
     symmetric: bool = False

@@ -11,6 +11,7 @@ from dsquant.config import NonNegative, Steps, parse, read_config, refuse_near_m
 from dsquant.deepspeed import block
 from dsquant.deepspeed.internals import config_keys
 from dsquant.deepspeed.misspellings import refuse_misspelt_keys
+from dsquant.deepspeed.quoted import unquoted
 from dsquant.errors import ConfigError
 from dsquant.optim import named, standin
 
@@ -43,7 +44,7 @@ class _Unchecked(pydantic.BaseModel):
 
 
 def read(path: Path) -> dict[str, Any]:
-    config = read_config(path)
+    config: dict[str, Any] = unquoted(read_config(path))
     if "strategy" in config and "zero_optimization" not in config:
         raise ConfigError(f"{path} is not a DeepSpeed config; pass it to dsquant train as --config")
     if "distributed_type" in config:

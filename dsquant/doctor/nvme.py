@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import psutil
 import pydantic
@@ -16,8 +16,9 @@ import pydantic
 from dsquant import config, swapping
 from dsquant.doctor.findings import Finding, Status
 from dsquant.errors import ConfigError
-from dsquant.optim import named
+from dsquant.optim import named, standin
 from dsquant.optim.memory import format_bytes
+from dsquant.weights.settings import read_weight_settings
 
 LIBAIO_CURE = (
     "Install libaio-dev (apt) or libaio-devel (dnf) and a C compiler. For a copy elsewhere, set "
@@ -27,7 +28,8 @@ _LIBAIO_PROGRAM = "#include <libaio.h>\nint main(void) { return io_submit(0, 0, 
 _IN_MEMORY = ("tmpfs", "ramfs")
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "ceph", "beegfs", "9p")
 # As in the configs that `dsquant plan` writes, for 8-bit AdamW.
-_USUAL_LOCKED = swapping.locked_bytes(10**8, sub_groups=3, moments=2, bits=8)
+_USUAL_SUB_GROUP = 10**8
+_USUAL_LOCKED = swapping.locked_bytes(_USUAL_SUB_GROUP, sub_groups=3, moments=2, bits=8)
 
 
 class _Offload(pydantic.BaseModel):
@@ -42,14 +44,22 @@ class _Offload(pydantic.BaseModel):
 
 
 class _Zero(pydantic.BaseModel):
-    sub_group_size: config.Steps = 10**9
+    sub_group_size: Annotated[config.Integer, pydantic.Field(ge=0)] = 10**9
     offload_optimizer: _Offload | None = None
     offload_param: _Offload | None = None
 
 
+class _Block(pydantic.BaseModel, extra="forbid"):
+    """Read here, since importing DeepSpeed is one of the things that may be broken."""
+
+    optimizer: dict[str, Any] | None = None
+    weights: dict[str, Any] | None = None
+
+
 class _Config(pydantic.BaseModel):
-    zero_optimization: _Zero = _Zero()
+    zero_optimization: _Zero | bool = False
     optimizer: dict[str, Any] = {}
+    dsquant: _Block = _Block()
 
 
 class Needs(NamedTuple):
@@ -65,8 +75,14 @@ class Needs(NamedTuple):
 def read_needs(folders: list[Path], path: Path | None) -> Needs:
     if path is None:
         return Needs(folders, _USUAL_LOCKED)
-    values = config.parse(_Config, config.without_auto(config.read_config(path)), str(path))
-    zero, locked, folders = values.zero_optimization, 0, list(folders)
+    given = config.without_auto(config.read_config(path))
+    for key in given:
+        config.refuse_near_miss(key, ["dsquant"], str(path))
+    values = config.parse(_Config, given, str(path))
+    if values.dsquant.weights is not None:
+        read_weight_settings(values.dsquant.weights, f"{path}: dsquant.weights")
+    zero = values.zero_optimization if isinstance(values.zero_optimization, _Zero) else _Zero()
+    state, locked, folders = _state(values, path), 0, list(folders)
     for key in ("offload_optimizer", "offload_param"):
         if (block := getattr(zero, key)) and block.device == "nvme":
             if block.nvme_path is None:
@@ -76,16 +92,23 @@ def read_needs(folders: list[Path], path: Path | None) -> Needs:
                 locked += 2 * block.buffer_count * block.buffer_size
             else:
                 sub_groups = 1 + block.pipeline_read + block.pipeline_write
-                locked += swapping.locked_bytes(zero.sub_group_size, sub_groups, *_state(values))
+                # With 0 each parameter is a sub-group, and the model is not known here.
+                elements = zero.sub_group_size or _USUAL_SUB_GROUP
+                locked += swapping.locked_bytes(elements, sub_groups, *state)
     return Needs(list(dict.fromkeys(folders)), locked or _USUAL_LOCKED)
 
 
-def _state(values: _Config) -> tuple[int, int]:
-    """The number of moments and their bits; Adam's in float32 unless the config names ours."""
-    if not named.is_ours(values.optimizer.get("type")):
+def _state(values: _Config, path: Path) -> tuple[int, int]:
+    """The number of moments and their bits; Adam's in float32 unless the config asks for ours."""
+    name, block = values.optimizer.get("type"), values.dsquant.optimizer
+    request = None if block is None else standin.read_request(block, f"{path}: dsquant.optimizer")
+    if named.is_ours(name):
+        optimizer = named.check(values.optimizer)
+        stated = request.arguments if request else {}
+        return len(optimizer._moments), stated.get("bits", optimizer.defaults["bits"])
+    if request is None:
         return 2, 32
-    optimizer = named.check(values.optimizer)
-    return len(optimizer._moments), optimizer.defaults["bits"]
+    return 1 if str(name).lower() in ("lion", "sgd") else 2, request.bits
 
 
 def libaio(needs: Needs) -> Finding:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dsquant import DSQuantError, cli
-from dsquant.deepspeed import settings
+from dsquant.deepspeed import block, settings
 from dsquant.deepspeed.internals import config_keys
 from dsquant.deepspeed.misspellings import refuse_misspelt_keys
 from dsquant.recipes.data import Corpus, read_documents
@@ -118,6 +118,34 @@ def test_deepspeed_itself_names_a_slip_in_a_config_for_dsquant_alone():
     for more in ({"dsquant": {}}, {"optimizer": {"type": "DSQuantLion"}}):
         with pytest.raises(DSQuantError, match="Did you mean 'gradient_clipping'"):
             deepspeed.DeepSpeedConfig(config | more)
+
+
+def in_quotes(value):
+    if isinstance(value, dict):
+        return {key: in_quotes(inner) for key, inner in value.items()}
+    return list(map(in_quotes, value)) if isinstance(value, list) else str(value)
+
+
+def test_numbers_and_booleans_may_be_quoted_in_every_block_and_names_stay_text(tmp_path):
+    config = {
+        "train_batch_size": 4,
+        "steps_per_print": 5,
+        "dump_state": False,
+        "optimizer": {"type": "Adam", "params": {"betas": [0.9, 0.99], "adam_w_mode": False}},
+        "scheduler": {
+            "type": "WarmupLR",
+            "params": {"warmup_num_steps": 10, "warmup_max_lr": 1e-5},
+        },
+        "zero_optimization": {"reduce_bucket_size": 1e20, "offload_param": {"nvme_path": "1"}},
+        "aio": {"block_size": 2**20, "single_submit": False},
+        "activation_checkpointing": {"partition_activations": False},
+        "wandb": {"project": "2024"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(in_quotes(config)))
+    assert settings.read(tmp_path / "config.json") == config
+    theirs = in_quotes({"num_bits": 4, "group_size": 32, "group_dim": 1, "symmetric": False})
+    weights = block.read_post_init({"weight_quantization": {"post_init_quant": {"0": theirs}}})
+    assert (weights["0"].format, weights["0"].symmetric) == ("int4", False)
 
 
 def test_every_key_that_deepspeed_reads_is_known():

@@ -143,6 +143,27 @@ def test_the_swap_folder_needs_room_and_is_not_made(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_dsquant_block_counts_and_is_checked(tmp_path):
+    def locked(name, size=10**8, **more):
+        offload = {"device": "nvme", "nvme_path": "nvme"}
+        zero = {"sub_group_size": size, "offload_optimizer": offload}
+        config = {"optimizer": {"type": name}, "zero_optimization": zero, **more}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return nvme.read_needs([], tmp_path / "config.json").locked / 10**8
+
+    assert locked("AdamW") == locked("AdamW", 0) == locked("AdamW", "1e8") == 12 + 2 * 32.5 / 8
+    assert locked("AdamW", dsquant={"optimizer": {}}) == locked("DSQuantAdamW") == 12 + 2 * 8.5 / 8
+    four_bits = {"optimizer": {"bits": 4}}
+    assert locked("Lion", dsquant=four_bits) == locked("DSQuantLion", dsquant=four_bits) == 12.5625
+    for block, message in [
+        ({"optimizer": {"bits": 5}}, "bits=5"),
+        ({"weights": {"format": "int5"}}, "int5"),
+        ({"optimiser": {}}, "Did you mean 'optimizer'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            locked("AdamW", dsquant=block)
+
+
 def test_a_config_gives_the_folders_and_the_locked_bytes(tmp_path, capsys):
     needs = nvme.read_needs([], ROOT / "configs/zero3_adamw8bit_nvme.json")
     assert [folder.name for folder in needs.folders] == ["nvme"]
