@@ -18,6 +18,7 @@ from dsquant.deepspeed.internals import copied_swap_folder, copy_back, optimizer
 from dsquant.deepspeed.internals.optimizer_offload import swapper_of
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.misspellings import refuse_misspelt_keys
+from dsquant.deepspeed.quoted import unquoted
 from dsquant.deepspeed.refusals import refuse_unsupported
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.optim import masters, named, standin
@@ -62,11 +63,12 @@ def _parse_config(original: Method, parsed: Any, config: Any, *args: Any, **kwar
     config = _read(config)
     if isinstance(config, Mapping) and standin.is_asked_for(config):
         refuse_misspelt_keys(config, "the DeepSpeed config")
+        config = unquoted(config)
     original(parsed, config, *args, **kwargs)
 
 
 def _read(source: Any) -> Any:
-    return read_config(source) if isinstance(source, str | os.PathLike) else source
+    return unquoted(read_config(source)) if isinstance(source, str | os.PathLike) else source
 
 
 def _named_in_config(engine: Any) -> bool:
@@ -227,7 +229,7 @@ def _checkpoint_files(engine: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    parking.before_checkpoint(engine, "save")
+    parking.before_save(engine)
     if swapper := swapper_of(engine.optimizer):
         with on_every_rank(None):
             swapper.require_whole()
@@ -253,7 +255,7 @@ def _refuse_unreadable(engine: Any, load_dir: Path, tag: Any) -> None:
 def _load(
     original: Method, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
-    parking.before_checkpoint(engine, "load")
+    parking.before_load(engine)
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _refuse_unreadable(engine, Path(load_dir), tag)
     if swapper := swapper_of(engine.optimizer):

@@ -22,7 +22,7 @@ def with_counter_on_host(state: dict[str, Any], device: torch.device) -> dict[st
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
     step = state.get("step")
-    return {**state, "step": step.cpu()} if torch.is_tensor(step) else state
+    return {**state, "step": step.to("cpu", copy=True)} if torch.is_tensor(step) else state
 
 
 class Storage(NamedTuple):
@@ -55,6 +55,8 @@ class Storage(NamedTuple):
                 return None
             encoded.append(found)
         if not (type(step) is torch.Tensor and step.is_cpu and step.dtype == torch.float64):
+            return None
+        if self.home.pinned and step.is_pinned():  # by a non-blocking move, perhaps still under way
             return None
         key, correction = state.get("noise_key"), local(state.get(masters.KEY))  # type: ignore[arg-type]
         if not isinstance(key, int) or not self._fits(correction):

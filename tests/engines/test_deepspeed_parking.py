@@ -103,7 +103,7 @@ def used_while_parked(stage, folder):
     resumed = start(config)
     park(resumed)
     if stage == 3:
-        for action in (resumed.save_checkpoint, resumed.load_checkpoint):
+        for action in (resumed.load_checkpoint,):
             with pytest.raises(DSQuantError, match=r"checkpoint .* lp_params .* reload_states"):
                 action(folder)
         resumed.reload_states()

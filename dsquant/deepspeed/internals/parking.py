@@ -143,13 +143,17 @@ def _step(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
     return original(zero, *args, **kwargs)
 
 
-def before_checkpoint(engine: Any, verb: str) -> None:
-    """Saving and loading work on the host's copies, so those must have arrived."""
-    zero = engine.optimizer
-    if _joined(zero) and zero.offloaded_states:
-        if isinstance(zero, Stage3):  # which has then dropped its flat weights
-            _refuse(zero, f"{verb} a checkpoint", {Kind.lp_params})
+def before_save(engine: Any) -> None:
+    """It reads the host's copies, so those must have arrived."""
+    if _joined(engine.optimizer) and engine.optimizer.offloaded_states:
         get_accelerator().synchronize()
+
+
+def before_load(engine: Any) -> None:
+    """A copy that is still under way would overwrite what is loaded."""
+    if _joined(engine.optimizer) and isinstance(engine.optimizer, Stage3):
+        _refuse(engine.optimizer, "load a checkpoint", {Kind.lp_params})  # it has no flat weights
+    before_save(engine)
 
 
 def _refuse(zero: Any, action: str, needed: set[Kind]) -> None:
