@@ -2,6 +2,7 @@
 
 Bytes are the kernel's count for a whole training step, so they include the master weights and the
 gradients. Times are those of `engine.step()`, and "I/O" is the part spent waiting for the disk.
+The checksums' shares are of the whole training step, whose forward pass is next to nothing here.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import cpuinfo
 import deepspeed
 import psutil
 import torch
+from checksum_clock import ChecksumClock
 
 import dsquant.deepspeed
 from dsquant.deepspeed.internals import skip_shared_memory_op
@@ -82,11 +84,15 @@ class Contender:
 
         return timed
 
-    def step(self) -> None:
+    def step(self, checksums: ChecksumClock) -> None:
         self.steps.append(defaultdict(float))
+        began, waited, worked = time.perf_counter(), checksums.waited, checksums.worked
         before = psutil.Process().io_counters()
         self.engine.backward(self.engine())
         self._timed(self.engine.step, "step")()
+        whole = time.perf_counter() - began
+        self.steps[-1]["waited"] = (checksums.waited - waited) / whole
+        self.steps[-1]["worked"] = (checksums.worked - worked) / whole
         after = psutil.Process().io_counters()
         self.steps[-1]["read"] = after.read_bytes - before.read_bytes
         self.steps[-1]["written"] = after.write_bytes - before.write_bytes
@@ -107,7 +113,8 @@ class Contender:
 def report(contenders: dict[tuple[str, bool], Contender], parameters: int) -> None:
     print(
         "| Optimizer | Pipelined | Moments' files, B/param | Read, B/param | Written, B/param "
-        "| Buffers, MB | Step, ms | I/O, ms | Update, ms | Speed-up |\n|---|---|" + "---:|" * 8
+        "| Buffers, MB | Step, ms | I/O, ms | Update, ms | Speed-up | Checksums, waited "
+        "| Checksums, CPU |\n|---|---|" + "---:|" * 10
     )
     for (name, pipelined), contender in contenders.items():
         stock, (files, buffers) = contenders[next(iter(OPTIMIZERS)), pipelined], contender.sizes()
@@ -116,6 +123,7 @@ def report(contenders: dict[tuple[str, bool], Contender], parameters: int) -> No
         cells += [f"{size / parameters:.2f}" for size in sizes] + [f"{buffers / 1e6:.0f}"]
         cells += [f"{contender.median(part) * 1000:.0f}" for part in ("step", "io", "update")]
         cells += [f"{stock.median('step') / contender.median('step'):.2f}"]
+        cells += [f"{contender.median(part):.1%}" for part in ("waited", "worked")]
         print(f"| {' | '.join(cells)} |")
 
 
@@ -143,9 +151,10 @@ def main() -> None:
             for pipelined in (False, True)
             for name, optimizer in OPTIMIZERS.items()
         }
+        checksums = ChecksumClock()
         for _ in range(options.steps + 2):
             for contender in contenders.values():
-                contender.step()
+                contender.step(checksums)
         print(
             f"\n2**{options.power} parameters in {options.sub_groups} sub-groups, bf16, median of "
             f"{options.steps} steps; {cpuinfo.get_cpu_info()['brand_raw']}, "

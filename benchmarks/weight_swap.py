@@ -1,7 +1,8 @@
 """Generation from NVMe with a random Llama, each contender in a process of its own.
 
 speed   Stock DeepSpeed in bf16 beside dsquant. Bytes are the kernel's count. "I/O" is the time
-        spent starting reads and waiting for them, and "compute" is all the rest.
+        spent starting reads and waiting for them, and "compute" is all the rest. The
+        checksums are part of the former.
 memory  A model that is larger than the process may be (RLIMIT_DATA, which covers the heap and every
         private mapping) is loaded and run. Loading it into memory under that limit is the control.
 
@@ -17,6 +18,7 @@ import resource
 import statistics
 import tempfile
 import time
+import types
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -115,13 +117,17 @@ def generate(name: str, folder: Path, width: int, tokens: int) -> dict[str, Any]
     loaded = time.perf_counter() - began
     swapper = next(engine.parameters()).nvme_swapper
     reads = swapper.aio_read_handle = TimedHandle(swapper.aio_read_handle)
-    marks = []
+    marks, checksums = [], types.SimpleNamespace(waited=0.0, worked=0.0)
+    if name != STOCK:
+        from checksum_clock import ChecksumClock
+
+        checksums = ChecksumClock()
 
     def mark(*_: Any) -> None:
         if engine.device.type == "cuda":
             torch.cuda.synchronize()
         read = psutil.Process().io_counters().read_bytes
-        marks.append((time.perf_counter(), reads.seconds, read))
+        marks.append((time.perf_counter(), reads.seconds, read, checksums.waited, checksums.worked))
 
     engine.module.register_forward_hook(mark)
     length = tokens + 2
@@ -130,11 +136,12 @@ def generate(name: str, folder: Path, width: int, tokens: int) -> dict[str, Any]
         prompt, min_new_tokens=length, max_new_tokens=length, do_sample=False, pad_token_id=0
     )
     steps = torch.tensor(marks, dtype=torch.float64).diff(dim=0)[1:]
-    seconds, io, read = (statistics.median(column) for column in steps.T.tolist())
+    seconds, io, read, waited, worked = (statistics.median(column) for column in steps.T.tolist())
     files = sum(file.stat().st_size for file in Path(swapper.swap_folder).iterdir())
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     peak = 1024 * int(status["VmHWM"].split()[0])
     measured = {"seconds": seconds, "io": io, "read": read, "files": files, "loaded": loaded}
+    measured |= {"waited": waited / seconds, "worked": worked / seconds}
     return measured | {"peak": peak, "tokens": output[0].tolist()}
 
 
@@ -172,7 +179,7 @@ def speed(folder: Path, options: Any) -> None:
     }
     print(
         "\n| Weights | Swap files, MB | Of bf16's | Read per token, MB | Tokens/s | I/O, ms "
-        "| Compute, ms | Speed-up |\n|---|" + "---:|" * 7
+        "| Compute, ms | Speed-up | Checksums, waited | Checksums, CPU |\n|---|" + "---:|" * 9
     )
     stock = results[STOCK]
     for name, run in results.items():
@@ -180,7 +187,8 @@ def speed(folder: Path, options: Any) -> None:
             f"| {name} | {run['files'] / 1e6:.0f} | {run['files'] / stock['files']:.3f} "
             f"| {run['read'] / 1e6:.0f} | {1 / run['seconds']:.2f} | {run['io'] * 1000:.0f} "
             f"| {(run['seconds'] - run['io']) * 1000:.0f} "
-            f"| {stock['seconds'] / run['seconds']:.2f} |"
+            f"| {stock['seconds'] / run['seconds']:.2f} "
+            f"| {run['waited']:.1%} | {run['worked']:.1%} |"
         )
 
 

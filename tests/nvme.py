@@ -27,6 +27,15 @@ def file_size_limit(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def flip_a_bit(path, place=2048):
+    """The lowest of a float, which no check of the values could find."""
+    with open(path, "r+b") as file:
+        file.seek(place)
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ 1]))
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "nvme: needs DeepSpeed's async_io op, and so libaio-dev")
 

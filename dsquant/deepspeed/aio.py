@@ -1,19 +1,22 @@
 """DeepSpeed's async I/O, with Python errors where it would abort or return a bare -1."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import shutil
 import sys
 import weakref
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
 from dsquant import log
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import internals, swap_checksums
+from dsquant.deepspeed.swap_checksums import Checksum
 from dsquant.errors import SwapError, UnsupportedError
 from dsquant.swapping import require_lockable as require_lockable
 from dsquant.swapping import require_writable as require_writable
@@ -52,6 +55,12 @@ def require_size(path: str | Path, size: int) -> None:
         raise SwapError(f"the swap file {path} has {found} bytes, and {size} are needed")
 
 
+def require_sound(path: str | Path, size: int) -> None:
+    """This reads the whole file."""
+    require_size(path, size)
+    swap_checksums.require_file_as_written(path)
+
+
 def map_file(path: str | Path, size: int, shared: bool = True) -> torch.UntypedStorage:
     """The start of a file as memory that is read on demand. Unless shared, writes stay private."""
     require_size(path, size)
@@ -65,28 +74,88 @@ def tensor_at(storage: torch.UntypedStorage, start: int, like: torch.Tensor) -> 
     return tensor
 
 
-class _Transfer(NamedTuple):
+@dataclasses.dataclass
+class _Transfer:
     verb: str
     path: str
-    size: int
+    offset: int
+    buffer: torch.Tensor
+    checksum: Checksum | None = None  # a write's from its start, and a read's from its end
 
     def failed(self, reason: str) -> SwapError:
-        message = f"cannot {self.verb} {self.size} bytes of the swap file {self.path}: {reason}"
+        size = self.buffer.nbytes
+        message = f"cannot {self.verb} {size} bytes of the swap file {self.path}: {reason}"
         if self.verb == "write":
             with contextlib.suppress(OSError):
                 message += f" ({shutil.disk_usage(Path(self.path).parent).free} bytes are free)"
         return SwapError(message)
 
 
-class CheckedHandle:
-    """Stands in for an `aio_handle`. After an error nothing is in flight, and `failure` is set."""
+class _InFlight:
+    """One handle's transfers since its last wait."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
-        self._pending: list[_Transfer] = []
+        self.transfers: list[_Transfer] = []
+        self._unfinished = 0  # the last so many
+        self._error: SwapError | None = None
+        self._background: Future[None] | None = None
+
+    def __len__(self) -> int:
+        return len(self.transfers)
+
+    def add(self, transfer: _Transfer) -> None:
+        self.transfers.append(transfer)
+        self._unfinished += 1
+
+    def finish_in_background(self) -> None:
+        self.join()
+        if self._unfinished:
+            self._background = swap_checksums.in_background(self._finish)
+
+    def join(self) -> None:
+        """The handle is for one thread at a time."""
+        background, self._background = self._background, None
+        if background:
+            background.result()
+
+    def drain(self) -> tuple[list[_Transfer], SwapError | None]:
+        """After this no thread touches their buffers."""
+        self.join()
+        self._finish()
+        transfers, error, self.transfers, self._error = self.transfers, self._error, [], None
+        for transfer in transfers:
+            if transfer.checksum:
+                transfer.checksum.digests()
+        return transfers, error
+
+    def _finish(self) -> None:
+        if not self._unfinished:
+            return
+        transfers, self._unfinished = self.transfers[-self._unfinished :], 0
+        try:
+            self._handle.wait()
+        except RuntimeError as error:
+            named = (transfer for transfer in transfers if f" {transfer.path} " in str(error))
+            reason = str(error).rpartition(": ")[2]
+            self._error = self._error or next(named, transfers[0]).failed(reason)
+            return
+        for transfer in transfers:
+            transfer.checksum = transfer.checksum or Checksum(transfer.buffer)
+
+
+class CheckedHandle:
+    """Stands in for an `aio_handle`. After an error nothing is in flight, and `failure` is set.
+
+    `wait` compares what was read with what was last written there.
+    """
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._pending = _InFlight(handle)
         self.failure: str | None = None
         # The op aborts the process when a handle is dropped with work in flight.
-        weakref.finalize(self, _abandon, handle, self._pending)
+        weakref.finalize(self, self._pending.drain)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._handle, name)
@@ -96,29 +165,46 @@ class CheckedHandle:
             require_size(path, offset + buffer.nbytes)
         except SwapError as error:
             self._fail(error)
-        return self._submit("read", self._handle.async_pread, buffer, str(path), offset)
+        self._submit("read", self._handle.async_pread, buffer, str(path), offset)
+        return 0
 
     def async_pwrite(self, buffer: torch.Tensor, path: str | Path, offset: int = 0) -> int:
-        return self._submit("write", self._handle.async_pwrite, buffer, str(path), offset)
+        transfer = self._submit("write", self._handle.async_pwrite, buffer, str(path), offset)
+        transfer.checksum = Checksum(buffer)
+        swap_checksums.note_write(transfer.path, offset, transfer.checksum)
+        return 0
+
+    def check_ahead(self) -> None:
+        """Hash the reads in flight once they end, so that `wait` finds that done."""
+        self._pending.finish_in_background()
 
     def wait(self) -> int:
         """The number of transfers that were in flight, which may be none."""
-        pending, self._pending[:] = list(self._pending), []
+        transfers, error = self._pending.drain()
+        if error:
+            self._fail(error)
         try:
-            return int(self._handle.wait()) if pending else 0
-        except RuntimeError as error:
-            named = (transfer for transfer in pending if f" {transfer.path} " in str(error))
-            self._fail(next(named, pending[0]).failed(str(error).rpartition(": ")[2]))
+            for transfer in transfers:
+                if transfer.verb == "read" and transfer.checksum:
+                    found = transfer.checksum.digests()
+                    swap_checksums.require_as_written(transfer.path, transfer.offset, found)
+        except SwapError as damage:
+            self._fail(damage)
+        return len(transfers)
 
-    def _submit(self, verb: str, start: Any, buffer: torch.Tensor, path: str, offset: int) -> int:
-        transfer = _Transfer(verb, path, buffer.nbytes)
+    def _submit(
+        self, verb: str, start: Any, buffer: torch.Tensor, path: str, offset: int
+    ) -> _Transfer:
+        # Detached, since DeepSpeed points its tensors elsewhere while they are in flight.
+        transfer = _Transfer(verb, path, offset, buffer.detach())
+        self._pending.join()
         if start(buffer, path, offset):
             self._fail(transfer.failed(_why_refused(transfer)))
-        self._pending.append(transfer)
-        return 0
+        self._pending.add(transfer)
+        return transfer
 
     def _fail(self, error: SwapError) -> NoReturn:
-        _abandon(self._handle, self._pending)
+        self._pending.drain()
         self.failure = str(error)
         raise error
 
@@ -130,10 +216,3 @@ def _why_refused(transfer: _Transfer) -> str:
     except OSError as error:
         return str(error.strerror)
     return "aio.intra_op_parallelism does not divide that size"
-
-
-def _abandon(handle: Any, pending: list[_Transfer]) -> None:
-    if pending:
-        pending.clear()
-        with contextlib.suppress(RuntimeError):
-            handle.wait()

@@ -9,8 +9,11 @@ from dsquant.deepspeed.internals import config_keys
 # Mostly names, which may look like numbers. Their readers convert the rest themselves.
 _BLOCKS_OF_NAMES = ("comet", "csv_monitor", "tensorboard", "wandb", "weight_quantization")
 _BLOCKS = {*config_keys.DECISIVE_KEYS, *config_keys.OTHER_KEYS}.difference(_BLOCKS_OF_NAMES)
-_TEXT_KEYS = ("_path", "_dir", "_file", "name", "names", "suffixes", "modules")  # their endings
-_TEXT_KEYS += ("pattern", "patterns", "float32", "no_decay")
+# The endings of the keys that hold paths and names.
+_TEXT_KEYS = (
+    *("_path", "_dir", "_file", "name", "names", "suffixes", "modules"),
+    *("pattern", "patterns", "float32", "no_decay"),
+)
 
 
 def unquoted(config: Mapping[str, Any]) -> Any:

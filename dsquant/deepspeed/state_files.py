@@ -60,6 +60,7 @@ class StateFiles:
             path, size, _ = self._files[master]
             self._held[master] = self._take(size)
             self._reader.async_pread(self._held[master][:size], path)
+            self._reader.check_ahead()
 
     def attach(self, master: torch.Tensor) -> None:
         """Finish the read, and hand the optimizer views of its buffer."""
@@ -98,7 +99,7 @@ class StateFiles:
 
     def require_whole(self) -> None:
         for file in self._files.values():
-            aio.require_size(file.path, file.size)
+            aio.require_sound(file.path, file.size)
             _refuse_writes(file.placeholders)
 
     @contextlib.contextmanager

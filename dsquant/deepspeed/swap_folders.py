@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from dsquant.deepspeed import swap_checksums
 from dsquant.errors import SwapError
 
 
@@ -61,4 +62,5 @@ def _sweep(root: Path, prefix: str) -> None:
 def _remove(folder: Path, held: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # and not a data loader's forked worker
         shutil.rmtree(folder, ignore_errors=True)
+    swap_checksums.forget(folder)
     held.close()

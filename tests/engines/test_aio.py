@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dsquant import DSQuantError
-from tests.nvme import file_size_limit, needs_nvme
+from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
 
 pytestmark = [pytest.mark.slow, needs_nvme]
 
@@ -34,6 +34,37 @@ def test_bytes_come_back_and_an_idle_wait_is_harmless(handle, tmp_path):
     assert handle.wait() == 1
     assert torch.equal(read, written)
     assert handle.failure is None
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+def test_damage_and_a_lost_write_are_named_by_any_handle(handle, tmp_path, ahead):
+    from dsquant.deepspeed import aio
+
+    def write():
+        handle.async_pwrite(random_bytes(2**22 + SIZE), file)
+        handle.wait()
+        return file.read_bytes()
+
+    def read():
+        reader.async_pread(torch.empty(2**22 + SIZE, dtype=torch.uint8), file)
+        if ahead:
+            reader.check_ahead()
+        reader.async_pread(torch.empty(SIZE, dtype=torch.uint8), tmp_path / "other")
+        assert reader.wait() == 2
+
+    file, reader = tmp_path / "file", aio.CheckedHandle(aio.load_op().aio_handle())
+    handle.async_pwrite(random_bytes(), tmp_path / "other")
+    old, new = write(), write()
+    for content, place in [(old, "0 to 4194304"), (new[:-1] + bytes([new[-1] ^ 1]), "4194304 to")]:
+        file.write_bytes(content)
+        for check in (read, lambda: aio.require_sound(file, SIZE)):
+            with pytest.raises(DSQuantError, match=f"{file} is damaged: bytes {place}"):
+                check()
+    file.write_bytes(new)
+    read()
+    flip_a_bit(tmp_path / "other")
+    with pytest.raises(DSQuantError, match="other is damaged"):
+        read()
 
 
 def test_a_missing_or_short_file_is_named(handle, tmp_path):

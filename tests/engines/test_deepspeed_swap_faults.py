@@ -11,7 +11,7 @@ from dsquant import DSQuantError
 from tests.convert.support import fingerprint
 from tests.engines.deepspeed_jobs import train
 from tests.engines.swap_jobs import everything, make_config, start, swap_files
-from tests.nvme import file_size_limit, needs_nvme
+from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
 from tests.support import assert_identical
 
 pytestmark = [pytest.mark.slow, needs_nvme]
@@ -27,6 +27,9 @@ def damage(engine, kind, pattern):
     elif kind == "gone":
         shutil.rmtree(file.parent)
         yield f"{file.parent}/.*: No such file"
+    elif kind == "flipped":
+        flip_a_bit(file)
+        yield f"{file} is damaged"
     elif kind == "missing":
         file.unlink()
         yield f"{file}: No such file"
@@ -60,8 +63,8 @@ def fail_in_a_step(folder, pipeline, faults):
 @pytest.mark.parametrize(
     ("pipeline", "faults"),
     [
-        ("plain", [("full", STATE), ("missing", STATE), ("short", MASTER)]),
-        ("both", [("gone", STATE), ("short", STATE), ("missing", MASTER)]),
+        ("plain", [("full", STATE), ("missing", STATE), ("short", MASTER), ("flipped", STATE)]),
+        ("both", [("gone", STATE), ("short", STATE), ("missing", MASTER), ("flipped", MASTER)]),
     ],
     ids=["plain", "pipelined"],
 )
@@ -106,6 +109,43 @@ def fail_on_one_rank(folder):
 
 def test_one_ranks_disk_error_in_training_is_raised_on_all(nvme_ranks, tmp_path):
     nvme_ranks(2).run(fail_on_one_rank, tmp_path)
+
+
+def damage_on_one_rank(folder):
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    def stepped():
+        engine = start(make_config(folder))
+        train(engine, range(1))
+        return engine
+
+    engine = stepped()
+    stale = {file: file.read_bytes() for file in swap_files(engine, STATE)}
+    train(engine, [1])
+    for file in stale if dist.get_rank() else ():
+        file.write_bytes(stale[file])
+    with pytest.raises(DSQuantError, match="rank1/.*state.swp is damaged"):
+        engine.save_checkpoint(folder / "saved")
+    assert not (folder / "saved").exists()
+    with pytest.raises(DSQuantError, match="rank1/.*state.swp is damaged"):
+        safe_get_full_fp32_param(engine.module.tables[3].weight)
+
+    engine = stepped()
+    step = engine.optimizer.step
+
+    def step_with_damaged_gradients():
+        engine.optimizer.optimizer_swapper.flush_gradients()
+        if dist.get_rank():
+            flip_a_bit(swap_files(engine, "*gradient*")[-1])
+        step()
+
+    engine.optimizer.step = step_with_damaged_gradients
+    with pytest.raises(DSQuantError, match="rank1/.*gradient.* is damaged"):
+        train(engine, [1])
+
+
+def test_one_ranks_damage_stops_a_save_a_getter_and_a_step_on_all(nvme_ranks, tmp_path):
+    nvme_ranks(2).run(damage_on_one_rank, tmp_path)
 
 
 def fail_in_a_save(folder):

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.engines.zero_weight_jobs import (
     assert_runs_like,
     logits,
     lora_engine,
+    loss_of,
     make_config,
     quantized,
     scramble,
@@ -27,9 +29,10 @@ from tests.engines.zero_weight_jobs import (
     swap_files,
     swapped_bytes,
     train,
+    with_lora,
     zero_init,
 )
-from tests.nvme import file_size_limit, needs_nvme
+from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
 
 pytestmark = pytest.mark.slow
 
@@ -145,26 +148,80 @@ def test_an_unwritable_folder_or_a_full_disk_on_one_rank_is_named_on_all(ranks, 
 
 
 def damaged_files(folder):
-    expected = logits(quantized())
-    for damage, message in [
-        (os.remove, "No such file"),
-        (lambda f: os.truncate(f, 1024), "has 1024"),
-    ]:
-        engine = start(quantized(), make_config(offload=folder, zero={"max_reuse_distance": 0}))
-        assert_runs_like(engine, expected)
-        file = swap_files(engine)[2]
-        shutil.copy(file, folder / "copy")
-        damage(file)
-        for _ in range(2):
-            with pytest.raises(SwapError, match=f"{re.escape(str(file))}.*{message}"):
-                logits(engine)
-        shutil.copy(folder / "copy", file)
-        assert_runs_like(engine, expected)
+    """On the last rank alone: before DeepSpeed has traced the model, and when it reads ahead."""
+    damages = [
+        ("is damaged", flip_a_bit),
+        ("No such file", os.remove),
+        ("has 1024", lambda file: os.truncate(file, 1024)),
+        ("is damaged", flip_a_bit),
+    ]
+    last = dist.get_world_size() - 1
+    for make in (quantized, lambda: Network().bfloat16()):
+        expected = logits(make())
+        engine = start(make(), make_config(offload=folder, zero={"max_reuse_distance": 0}))
+        file = swap_file(engine)
+        whole = file.read_bytes()
+        for message, damage in damages:
+            if dist.get_rank() == last:
+                damage(file)
+            for _ in range(2):
+                with pytest.raises(SwapError, match=f"rank{last}/{file.name}.*{message}"):
+                    logits(engine)
+            file.write_bytes(whole)
+            assert_runs_like(engine, expected)
+
+
+def swap_file(engine):
+    param = max(engine.module.blocks[2].parameters(), key=lambda param: param.ds_numel)
+    return Path(param.nvme_swapper.get_path(param))
 
 
 @needs_nvme
-def test_a_missing_or_short_swap_file_is_named(ranks, tmp_path):
-    ranks(1).run(damaged_files, tmp_path)
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_missing_short_or_damaged_swap_file_is_named_on_all_ranks(ranks, tmp_path, world_size):
+    ranks(world_size).run(damaged_files, tmp_path)
+
+
+def damaged_while_training(folder):
+    """The frozen weights are not packed, and the backward pass reads them again."""
+    config = make_config(offload=folder / "nvme", trains=True, zero={"max_reuse_distance": 0})
+    engine = start(with_lora(Network().bfloat16()), config)
+    loss = loss_of(engine, 0)
+    if dist.get_rank():
+        flip_a_bit(swap_file(engine))
+    for action in (lambda: engine.backward(loss), lambda: engine.save_checkpoint(folder / "all")):
+        with pytest.raises(SwapError, match="rank1/.* is damaged"):
+            action()
+    assert not (folder / "all").exists()
+    assert engine.save_checkpoint(folder / "adapters", exclude_frozen_parameters=True)
+
+
+@needs_nvme
+def test_damage_stops_a_backward_pass_and_a_save_that_would_copy_it(ranks, tmp_path):
+    ranks(2).run(damaged_while_training, tmp_path)
+
+
+def read_ahead_of_a_step(folder):
+    """A forward pass just before the step starts reads for a backward pass that never comes."""
+
+    def losses(offload):
+        zero = {"max_reuse_distance": 0, "offload_optimizer": {"device": "cpu"}}
+        engine = start(Network(), make_config(offload=offload, trains=True, zero=zero))
+        for step in range(5):
+            engine.backward(loss := loss_of(engine, step))
+            if step > 1:
+                loss_of(engine, step)
+            engine.step()
+            yield loss.item()
+
+    assert list(losses({"nvme_path": folder, "max_in_cpu": 0, "buffer_count": 6})) == list(
+        losses("cpu")
+    )
+
+
+@needs_nvme
+def test_weights_that_were_read_ahead_do_not_outlive_a_step(ranks, tmp_path):
+    ranks(1).run(read_ahead_of_a_step, tmp_path)
 
 
 def test_a_killed_jobs_folder_is_removed_and_a_running_jobs_is_not(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -63,11 +64,15 @@ def _add_packings(original: Method, engine: Any, *args: Any, **kwargs: Any) -> A
 
 
 def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Frozen weights are copied from their swap files, and one rank's may be damaged."""
+    arguments = inspect.signature(original).bind(engine, *args, **kwargs).arguments
+    swapped = [p for p in engine.module.parameters() if is_swapped(p) and not p.requires_grad]
+    if swapped and not arguments.get("exclude_frozen_parameters"):
+        with on_every_rank(None):
+            for param in swapped:
+                partitions.local_values(param)  # which checks its file
     if not _packings(engine):
         return original(engine, *args, **kwargs)
-    with on_every_rank(None):
-        for param in filter(is_swapped, engine.module.parameters()):
-            partitions.local_values(param)  # which checks its file
     with swapped_checkpoints.files_of(engine):
         return original(engine, *args, **kwargs)
 

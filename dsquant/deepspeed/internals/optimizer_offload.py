@@ -30,7 +30,10 @@ def install() -> None:
     _substitute("PipelinedOptimizerSwapper", optimizer_swappers.Pipelined)
     _wrap("_create_fp32_partitions", _create_masters)
     _wrap("step", _step)
-    _wrap("_post_step", _post_step)
+    _wrap("_post_step", _agree_first)
+    _wrap("get_full_hp_param", _get_whole)
+    _wrap("get_fp32_grad_for_param", _get_whole)
+    _wrap("_fp32_state_allgather", _agree_first)
     _wrap("_get_fp32_opt_state_partition", _get_partition)
     _wrap("_get_fp32_grad_state_partition", _get_partition)
     _wrap("_optimizer_states_and_gradient_swap_out", _swap_out)
@@ -71,9 +74,18 @@ def _step(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
         return original(zero, *args, **kwargs)
 
 
-def _post_step(original: Method, zero: Any, *args: Any) -> None:
-    zero.optimizer_swapper.finish_step()
-    original(zero, *args)
+def _get_whole(original: Method, zero: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
+    """A rank that cannot read its part would leave the others waiting in the all-gather."""
+    if not param.requires_grad:  # for which there is none
+        return original(zero, param, *args, **kwargs)
+    with zero.optimizer_swapper.agreeing(param.ds_process_group):
+        return original(zero, param, *args, **kwargs)
+
+
+def _agree_first(original: Method, zero: Any, *args: Any) -> Any:
+    """For the methods that make the first collective after the swap files were used."""
+    zero.optimizer_swapper.agree()
+    return original(zero, *args)
 
 
 def _get_partition(

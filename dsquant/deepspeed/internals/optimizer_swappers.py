@@ -87,6 +87,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         self._resident = parameter
         self.states.attach(parameter)
         if async_parameter is not None and self.swap_config.pipeline_read:
+            self.read_aio_handle.check_ahead()
             self.states.start_reading(async_parameter)
         self._zero_unwritten_gradients(parameter)
 
@@ -129,19 +130,25 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def stepping(self, group: Any) -> Iterator[None]:
-        """One rank's error is raised on all, at the latest by `finish_step`."""
+        """As `agreeing`, and after an error nothing more is allowed."""
         try:
             with on_every_rank(group):
                 self.require_intact()
-            with self._agreement:
-                self._agreement.enter_context(on_every_rank(group))
+            with self.agreeing(group):
                 yield
         except BaseException as error:
             self.give_up(error)
             raise
 
-    def finish_step(self) -> None:
-        """Call this after the last sub-group, and before the next collective."""
+    @contextlib.contextmanager
+    def agreeing(self, group: Any) -> Iterator[None]:
+        """One rank's error is raised on all, at the latest by `agree`."""
+        with self._agreement:
+            self._agreement.enter_context(on_every_rank(group))
+            yield
+
+    def agree(self) -> None:
+        """Call this after the last use of a file, and before the next collective."""
         self._agreement.close()
 
     def give_up(self, error: BaseException) -> None:
@@ -169,7 +176,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         self._start_afresh()
         self.states.require_whole()
         for info in self.swap_params_info.values():
-            aio.require_size(info.get_swap_paths()[0], info.numel() * self.swap_element_size)
+            aio.require_sound(info.get_swap_paths()[0], info.numel() * self.swap_element_size)
 
     @contextlib.contextmanager
     def mapped(self, master: torch.Tensor) -> Iterator[None]:

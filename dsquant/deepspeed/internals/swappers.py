@@ -32,8 +32,10 @@ def install() -> None:
     """This changes every job: zero.Init makes its swapper before any weight is known."""
     partition_parameters.AsyncPartitionedParameterSwapper = ParameterSwapper
     route(partition_parameters.Init, "_validate_remote_device", _check_path)
+    route(partition_parameters.Init, "_ensure_availability_of_partitioned_params", _read_together)
     route(partition_parameters, "_no_gather_coalesced", _copy_out_of_buffers)
     route(DeepSpeedZeroOptimizer_Stage3, "_configure_tensor_swapping", _swap_optimizer_apart)
+    route(DeepSpeedZeroOptimizer_Stage3, "_partitioned_params_swap_out", _drop_read_ahead)
 
 
 def is_swapped(param: Any) -> bool:
@@ -67,6 +69,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
         self._free_pool = self._pool_finalizer()
         self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._read_error: SwapError | None = None
         self.spares = Recycler()
         _swappers.add(self)
 
@@ -148,22 +151,28 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         buffer = self._assign_buffer(param)
         try:
             self.aio_read_handle.async_pread(buffer, self.get_path(param), 0)
-        except SwapError:
-            self._forget_reads(param)
-            raise
+        except SwapError as error:
+            # It counts as in flight, or this rank would choose other weights to gather ahead.
+            self._read_error = self._read_error or error
         self._update_inflight_swap_in([param], [buffer], self.param_id_to_numel[param.ds_id])
 
     def synchronize_reads(self) -> None:
-        for swapper in [swapper for swapper in _swappers if swapper.pending_reads]:
-            try:
+        try:
+            for swapper in [swapper for swapper in _swappers if swapper.pending_reads]:
+                if swapper._read_error:
+                    raise swapper._read_error
                 AsyncPartitionedParameterSwapper.synchronize_reads(swapper)
-            except SwapError:
+        except SwapError:
+            for swapper in list(_swappers):
                 swapper._forget_reads()
-                raise
+            raise
 
-    def _forget_reads(self, *others: Any) -> None:
+    def _forget_reads(self) -> None:
         """After an error no buffer is trusted, and the next use reads the files again."""
-        self.remove_partition_and_release_buffers([*self.inflight_params, *others])
+        with contextlib.suppress(SwapError):
+            self.aio_read_handle.wait()
+        self.remove_partition_and_release_buffers(self.inflight_params)
+        self._read_error = None
         self.inflight_params: list[Any] = []
         self.inflight_swap_in_buffers: list[torch.Tensor] = []
         self.inflight_numel = self.pending_reads = 0
@@ -198,7 +207,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         """The partition as a view of its file, which takes no memory but the page cache."""
         self.synchronize_writes()
         path, numel = self.get_path(param), param.ds_tensor.ds_numel
-        aio.require_size(path, numel * self.swap_element_size)
+        aio.require_sound(path, numel * self.swap_element_size)
         return torch.from_file(path, shared=True, size=numel, dtype=self.dtype)
 
     def overwrite(self, param: Any, partition: torch.Tensor) -> None:
@@ -240,6 +249,43 @@ def _nvme_path(settings: Any, block: str) -> Path:
     return Path(settings.nvme_path)
 
 
+def _read_together(original: Method, init: Any, params: Sequence[Any]) -> None:
+    """Wraps the read before each all-gather, in which the others would wait for a failed rank."""
+    released = partition_parameters.ZeroParamStatus.NOT_AVAILABLE
+    needed = [param for param in params if is_swapped(param) and param.ds_status == released]
+    groups = dict.fromkeys(param.ds_process_group for param in needed)
+    reading = [*needed, *(param for swapper in _swappers for param in swapper.inflight_params)]
+    error = None
+    try:
+        original(init, params)
+    except SwapError as own:
+        error = own
+    for group in groups:
+        error = _error_of_any_rank(error, group)
+    if error:
+        for swapper in list(_swappers):  # so that the ranks are alike if they go on
+            swapper._forget_reads()
+        for param in reading:
+            param.nvme_swapper.remove_partition_and_release_buffers([param])
+        raise error
+
+
+def _error_of_any_rank(own: SwapError | None, group: Any) -> SwapError | None:
+    """When all is well this costs one all-reduce of one number."""
+    if torch.distributed.get_world_size(group) == 1:
+        return own
+    failures = torch.full([1], int(own is not None), device=get_accelerator().current_device_name())
+    torch.distributed.all_reduce(failures, group=group)
+    if failures.item():
+        try:
+            with on_every_rank(group):
+                if own:
+                    raise own
+        except SwapError as error:
+            return error
+    return None
+
+
 def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
     """A lone CPU rank "gathers" a view of the swap buffer, and others' reads would change it."""
     handle = original(params)
@@ -250,6 +296,20 @@ def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
             spare = spares.empty(param.numel(), param.dtype)
             param.data = spare.view(param.shape).copy_(param.data)
     return handle
+
+
+def _drop_read_ahead(
+    original: Method, optimizer: Any, sub_group: int, *args: Any, **kwargs: Any
+) -> None:
+    """Wraps the write of updated weights, which DeepSpeed loses if a read of the old ones is left.
+
+    It would update a finished read's buffer and not the file, and keep an unfinished one's values.
+    """
+    for param in filter(is_swapped, optimizer.fp16_groups[sub_group]):
+        if isinstance(swapper := param.nvme_swapper, ParameterSwapper):
+            swapper._forget_reads()
+            swapper.remove_partition_and_release_buffers([param])
+    original(optimizer, sub_group, *args, **kwargs)
 
 
 def _swap_optimizer_apart(original: Method, optimizer: Any, settings: Any, *args: Any) -> None:
