@@ -27,6 +27,7 @@ class QuantizedWeight(QuantizedTensor):
     carrier: torch.Tensor | None = None  # the flat parameter that the parts are views of
     padded_rows: int | None = None  # the rows of the FSDP2 buffer that this shard starts
     chunk_shape: tuple[int, ...] | None = None  # of the first piece when this was last split
+    was_frozen = False  # whether this is a frozen parameter, moved and not yet a parameter again
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}
 
     @staticmethod
@@ -156,6 +157,12 @@ class QuantizedWeight(QuantizedTensor):
             )
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update(value.parts, packing=value.packing, padded_rows=value.padded_rows)
+
+    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
+        """`fully_shard` moves a subclass with `nn.Parameter(weight.to(device))`, unfreezing it."""
+        was_frozen, self.was_frozen = self.was_frozen, False
+        super().requires_grad_(mode and not was_frozen)
+        return self
 
     def share_memory_(self) -> "QuantizedWeight":
         for part in self.parts.values():

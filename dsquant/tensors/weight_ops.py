@@ -63,7 +63,9 @@ def to_copy(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
     if reordered or not dtype.is_floating_point:
         return NotImplemented
     options["memory_format"] = torch.contiguous_format
-    return weight._map(lambda part: op(part, **options), dtype)
+    moved = weight._map(lambda part: op(part, **options), dtype)
+    moved.was_frozen = isinstance(weight, torch.nn.Parameter) and not weight.requires_grad
+    return moved
 
 
 @implements(aten._pin_memory.default)
@@ -128,7 +130,7 @@ def _alias(
 def alias(op: OpOverload, weight: QuantizedWeight) -> QuantizedWeight:
     """`.data`, `nn.Parameter` and DTensor's wrapping."""
     same = _alias(weight, weight.packing, weight.parts, weight.window)
-    same.padded_rows = weight.padded_rows
+    same.padded_rows, same.was_frozen = weight.padded_rows, weight.was_frozen
     return same
 
 

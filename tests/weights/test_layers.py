@@ -183,6 +183,13 @@ def test_a_refusal_names_the_cause_and_changes_nothing(options, message):
     assert [(id(param), param.requires_grad) for param in model.parameters()] == before
 
 
+def test_a_weight_stays_frozen_when_it_is_moved_and_made_a_parameter_again():
+    layer = quantized(nn.Linear(64, 8))
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(layer.weight.to("cpu", copy=True)))
+    assert not layer.weight.requires_grad
+    assert layer.double().requires_grad_().weight.requires_grad  # asked for, and so refused later
+
+
 def test_what_cannot_be_quantized_or_trained_is_refused():
     with pytest.raises(DSQuantError, match="int4 already"):
         quantize_weights(quantized(), "int8")
