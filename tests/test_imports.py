@@ -14,6 +14,7 @@ LAYERS = [
     {"optim", "weights"},
     {"tensors"},
     {"kernels"},
+    {"collectives"},
     {"config", "syntax", "textfiles", "swapping", "heap", "integrity", "log", "errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

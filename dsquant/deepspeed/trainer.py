@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from dsquant.collectives import local_rank
 from dsquant.deepspeed import block, internals, pickles
 from dsquant.deepspeed.internals import config_keys
 from dsquant.deepspeed.loading import Partitioner
@@ -19,6 +20,9 @@ _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 
 def start_ranks(share_gpu: bool) -> None:
     internals.skip_shared_memory_op()
+    # DeepSpeed leaves this to the engine, and the recipe's collectives come before that.
+    accelerator = deepspeed.get_accelerator()
+    accelerator.set_device(local_rank(needs_gpu=accelerator.device_name() != "cpu"))
     deepspeed.init_distributed("gloo" if share_gpu else None, verbose=False)
 
 

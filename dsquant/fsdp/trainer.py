@@ -15,9 +15,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from dsquant.collectives import local_rank
 from dsquant.errors import ConfigError
 from dsquant.fsdp import training_state
 from dsquant.fsdp.settings import Settings
+from dsquant.kernels.backends import fastest_device
 from dsquant.optim import named
 from dsquant.optim.placement import local
 
@@ -27,16 +29,16 @@ _STEPS_TO_DOUBLE_THE_SCALE = 1000
 
 
 def start_ranks(config: Settings, share_gpu: bool) -> None:
-    backend = "gloo"
-    if gpus := torch.cuda.device_count():
-        number = int(os.environ["LOCAL_RANK"])
-        if number >= gpus:
-            raise ConfigError(f"this node has {gpus} GPU(s), and more ranks were started on it")
-        torch.cuda.set_device(number)
-        backend = "cuda:gloo" if share_gpu else "nccl"  # a mesh would swap plain "gloo" for NCCL
+    kind = fastest_device().type
+    backend = dist.get_default_backend_for_device(kind)
+    if kind != "cpu":
+        torch.accelerator.set_device_index(local_rank(needs_gpu=True))
+        pair = f"{kind}:{'gloo' if share_gpu else backend}"
+        if share_gpu:
+            backend = pair  # a mesh would swap plain "gloo" for NCCL
         # Offloaded DTensors need a CPU backend. Given one, FSDP1 mislabels its shards' device.
         if config.cpu_offload and config.strategy != "fsdp1":
-            backend = f"cpu:gloo,cuda:{backend.removeprefix('cuda:')}"
+            backend = f"cpu:gloo,{pair}"
     if not dist.is_initialized():
         dist.init_process_group(backend)
 
@@ -51,8 +53,9 @@ class _Progress:
 class FSDPTrainer:
     def __init__(self, model: Module, blocks: Sequence[Module], config: Settings) -> None:
         """Each of `blocks` is gathered on its own, and the rest of the model as one."""
-        ranks, on_gpu = dist.get_world_size(), torch.cuda.is_available()
-        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        ranks, self.device = dist.get_world_size(), fastest_device()
+        if self.device.type != "cpu":
+            self.device = torch.device(self.device.type, torch.accelerator.current_device_index())
         self.micro_batch_size: int = config.micro_batch_size
         self.accumulation_steps = config.accumulation_on(ranks)
         self._config, self._replicas = config, _replicas(config, ranks)
@@ -153,7 +156,7 @@ def _replicas(config: Settings, ranks: int) -> int:
 def _ddp(model: Module, config: Settings, device: torch.device) -> Module:
     if dtype := DTYPES[config.precision]:
         model.forward = torch.autocast(device.type, dtype)(model.forward)
-    devices = [device] if device.type == "cuda" else None
+    devices = None if device.type == "cpu" else [device]
     return DistributedDataParallel(model.to(device), devices, gradient_as_bucket_view=True)
 
 
@@ -168,7 +171,7 @@ def _fsdp2(
     )
     precision = fsdp.MixedPrecisionPolicy(DTYPES[config.precision], reduce_dtype=torch.float32)
     offload = (
-        fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda")
+        fsdp.CPUOffloadPolicy(pin_memory=device.type != "cpu")
         if config.cpu_offload
         else fsdp.OffloadPolicy()
     )
@@ -186,7 +189,7 @@ def _fsdp1(
         auto_wrap_policy=fsdp.wrap.CustomPolicy(set(blocks).__contains__),
         mixed_precision=fsdp.MixedPrecision(dtype, reduce_dtype=torch.float32) if dtype else None,
         # It pins the shards, which needs a GPU. Without one they are on the CPU as it is.
-        cpu_offload=fsdp.CPUOffload(config.cpu_offload and device.type == "cuda"),
+        cpu_offload=fsdp.CPUOffload(config.cpu_offload and device.type != "cpu"),
         use_orig_params=config.use_orig_params,
         device_id=device,
     )

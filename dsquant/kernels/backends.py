@@ -17,6 +17,12 @@ from dsquant.kernels.jobs import Backend
 _NATIVE = {"cpu": "cpu", "cuda": "triton"}
 
 
+def fastest_device() -> torch.device:
+    """The machine's accelerator, without an index, if we have kernels for it; or else the CPU."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return device if device and device.type in _NATIVE else torch.device("cpu")
+
+
 def backend_for(device: torch.device) -> Backend:
     return _choose(device.type, os.environ.get("DSQUANT_BACKEND", ""))
 

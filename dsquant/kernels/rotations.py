@@ -21,5 +21,5 @@ def rotation_matrix(kind: str, size: int) -> Tensor:
 
 def rotate(values: Tensor, rotation: Tensor) -> Tensor:
     """Multiply each group of the last dimension by `rotation`, on the right."""
-    with torch.autocast("cuda" if values.is_cuda else "cpu", enabled=False):
+    with torch.autocast("cpu" if values.is_meta else values.device.type, enabled=False):
         return (values.reshape(-1, len(rotation)) @ rotation.to(values)).view(values.shape)

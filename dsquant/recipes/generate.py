@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from dsquant.errors import ConfigError
 from dsquant.hf import files, lora, models, skeleton
+from dsquant.kernels.backends import fastest_device
 from dsquant.optim.memory import format_bytes
 from dsquant.recipes import ranks
 
@@ -94,7 +95,7 @@ def _load(options: Options, **loading: Any) -> Any:
 
 
 def _in_memory(options: Options) -> tuple[Any, torch.device]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = fastest_device()
     format = None if options.format == _NONE else options.format or "auto"
     dtype = getattr(torch, options.dtype) if options.dtype else None
     model = _load(options, format=format, group_size=options.group_size, dtype=dtype, device=device)
@@ -124,8 +125,8 @@ def _partitioned(path: Path, options: Options) -> tuple[Any, torch.device]:
 def _report(tokens: int, seconds: float, device: torch.device) -> None:
     unit = 1 if sys.platform == "darwin" else 1024
     peak = format_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
-    if device.type == "cuda":
-        peak += f", and {format_bytes(torch.cuda.max_memory_allocated(device))} on the GPU"
+    if device.type != "cpu":
+        peak += f", and {format_bytes(torch.accelerator.max_memory_allocated(device))} on the GPU"
     print(
         f"{tokens} tokens at {tokens / seconds:.2f} a second; peak memory {peak}", file=sys.stderr
     )

@@ -14,6 +14,7 @@ from dsquant.errors import CheckpointError, ConfigError
 from dsquant.hf import files, models, skeleton
 from dsquant.hf.loading import load_model
 from dsquant.hf.saving import models_in, save_model
+from dsquant.kernels.backends import fastest_device
 from dsquant.optim.memory import format_bytes
 from dsquant.recipes import data
 from dsquant.weights.settings import WeightSettings, read_weight_settings
@@ -44,7 +45,7 @@ def run(options: Options) -> None:
     documents = data.read_documents(options.data, options.field) if options.data else None
     config = skeleton.read_config(files.locate(options.model))
     _require_free(output)
-    device = torch.device("cuda" if documents and torch.cuda.is_available() else "cpu")
+    device = fastest_device() if documents else torch.device("cpu")
     tokenizer, batches = _tokenizer(options), None
     if documents:
         tokens = models.token_stream(tokenizer, documents)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from dsquant import collectives
 from dsquant.errors import ConfigError
 from dsquant.weights.selection import is_conv1d, stored_weight
 
@@ -31,7 +32,7 @@ def input_importance(
     measured = {name: layer for name, layer in layers.items() if _key(layer) not in looked_up}
     sums = _Sums(measured)
     watch_inputs(model, measured, calibration, sums.add)
-    totals, importance = sums.on_all_ranks(), {}
+    totals, importance = sums.on_all_ranks(device_of(model)), {}
     for name, layer in measured.items():
         total = totals[_key(layer)]
         if not total.isfinite().all():
@@ -41,6 +42,12 @@ def input_importance(
             squares += _FLOOR * squares[squares > 0].median()
             importance[name] = squares[:, None] if is_conv1d(layer) else squares[None]
     return importance
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The first GPU that holds a part of the model, or else the CPU."""
+    on_gpus = (param.device for param in model.parameters() if not (param.is_cpu or param.is_meta))
+    return next(on_gpus, torch.device("cpu"))
 
 
 def _key(layer: nn.Module) -> int:
@@ -62,13 +69,11 @@ class _Sums:
         total[:-1] += tokens.float().square().sum(0)
         total[-1] += len(tokens)
 
-    def on_all_ranks(self) -> dict[int, torch.Tensor]:
+    def on_all_ranks(self, near: torch.device) -> dict[int, torch.Tensor]:
         totals = {key: total.cpu() for key, total in self._totals.items()}
         if not totals or not dist.is_initialized():
             return totals
-        flat = torch.cat(list(totals.values())).to(
-            "cuda" if "nccl" in dist.get_backend() else "cpu"
-        )
+        flat = torch.cat(list(totals.values())).to(collectives.device_for(None, near))
         dist.all_reduce(flat)
         parts = flat.cpu().split([len(total) for total in totals.values()])
         return dict(zip(totals, parts, strict=True))
@@ -84,7 +89,7 @@ def watch_inputs(
         watcher.run(model, calibration)
     except Exception as error:  # the other ranks must hear of it, or they would wait for ever
         problem = error
-    if not _agree(watcher.batches, problem):
+    if not _agree(watcher.batches, problem, device_of(model)):
         raise ConfigError("calibration holds no batches")
 
 
@@ -131,12 +136,9 @@ class _Watcher:
         self._see(name, inputs.reshape(-1, inputs.shape[-1]))
 
 
-def _agree(batches: int, problem: Exception | None) -> int:
+def _agree(batches: int, problem: Exception | None, near: torch.device) -> int:
     """The batches of all ranks, or on each an error if any had one."""
-    outcomes: list[Any] = [(batches, problem and str(problem))]
-    if dist.is_initialized():
-        ours, outcomes = outcomes[0], [None] * dist.get_world_size()
-        dist.all_gather_object(outcomes, ours)
+    outcomes = collectives.gather_objects((batches, problem and str(problem)), near=near)
     if problem is not None:
         raise problem
     for rank, (_, message) in enumerate(outcomes):

@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed as dist
-
+from dsquant.collectives import gather_objects
 from dsquant.errors import DSQuantError
 
 Method = Callable[..., Any]
@@ -31,9 +30,7 @@ def on_every_rank(group: Any) -> Iterator[None]:
         yield
     except DSQuantError as error:
         own = error
-    errors = [own] * (dist.get_world_size(group) if dist.is_initialized() else 1)
-    if len(errors) > 1:
-        dist.all_gather_object(errors, own, group=group)
+    errors = gather_objects(own, group)
     if own is not None:
         raise own
     for rank, other in enumerate(errors):

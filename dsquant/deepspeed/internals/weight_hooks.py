@@ -21,11 +21,18 @@ from dsquant.weights.carrier import layout_of
 
 @functools.cache
 def install() -> None:
+    route(DeepSpeedEngine, "_configure_with_arguments", _choose_device_early)
     # The first step to get the model. It comes before any cast, and with or without an optimizer.
     route(DeepSpeedEngine, "_configure_expert_parallel", _prepare)
     route(DeepSpeedEngine, "_configure_optimizer", _keep_from_optimizer)
     route(Init, "_convert_to_zero_parameters", _flatten_given_module)
     route(quantization, "_init_group_wise_weight_quantization", _post_init_quant)
+
+
+def _choose_device_early(original: Method, engine: Any, args: Any, mpu: Any) -> None:
+    """DeepSpeed would choose the rank's GPU only after `_prepare` has run its collectives."""
+    original(engine, args, mpu)
+    engine._set_distributed_vars(args)
 
 
 def _prepare(original: Method, engine: Any, model: nn.Module, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dsquant.errors import ConfigError
 from dsquant.kernels.minifloats import NVFP4_LARGEST
 from dsquant.kernels.rotations import rotate, rotation_matrix
-from dsquant.weights.calibration import watch_inputs
+from dsquant.weights.calibration import device_of, watch_inputs
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.fp_quant.linear import FPQuantLinear
 from dsquant.weights.observers.base import Observer
@@ -55,7 +55,7 @@ class Calibrator:
         watch_inputs(model, layers, data, see)
         idle = []
         for name, observer in observers.items():
-            observer.all_reduce()
+            observer.to(device_of(model)).all_reduce()  # an idle one is still on the host
             if any(part.numel() for part in observer.buffers()):  # an expert may have had no token
                 with naming(name):
                     self.act_scales[name] = _global_scale(observer)

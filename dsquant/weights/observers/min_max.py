@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsquant.collectives import gather_objects
 from dsquant.errors import ConfigError
 from dsquant.weights.observers.base import Observer
 from dsquant.weights.observers.granularity import Blocks
@@ -55,9 +56,9 @@ class MinMaxObserver(Observer):
         if not dist.is_initialized() or dist.get_world_size(group) == 1:
             return
         # As objects, because a rank that has seen nothing does not know the shapes.
-        ranks: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(ranks, {k: v.cpu() for k, v in self.named_buffers()}, group)
-        seen, device = [each for each in ranks if each["min_val"].numel()], self.min_val.device
+        device = self.min_val.device
+        ranks = gather_objects({k: v.cpu() for k, v in self.named_buffers()}, group, device)
+        seen = [each for each in ranks if each["min_val"].numel()]
         for statistics in seen:
             self._require_same_blocks(seen[0]["min_val"], statistics["min_val"])
         self.reset()
