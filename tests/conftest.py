@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.ranks import pools
+from tests.simulated_gpu.ranks import gpu_pools
 from tests.support import TRITON
 
 if not torch.cuda.is_available():
@@ -47,3 +48,20 @@ def device(request, monkeypatch):
 def ranks():
     """`ranks(n).run(function, *args)` calls the function on n real ranks."""
     yield from pools()
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks():
+    """As `ranks`, with a GPU for each: a simulated one, or with DSQUANT_TEST_CARDS=1 a real one.
+
+    `gpu_ranks()` has two simulated GPUs, or all the cards.
+    """
+    yield from gpu_pools()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu_ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(pytest.mark.slow)

@@ -11,6 +11,7 @@ import traceback
 import warnings
 
 import pytest
+import torch
 
 TIMEOUT = 180
 
@@ -21,17 +22,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, count, port, pipe, environment):
+def _join_on_cpu():
+    os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=TIMEOUT))
+
+
+def _serve(rank, count, port, pipe, environment, set_up):
     os.environ.clear()
     os.environ.update(environment)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_SIZE=str(count))
-    os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     warnings.simplefilter("ignore", FutureWarning)
-    import torch
-
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=TIMEOUT))
+    set_up()
     while True:
         try:
             function, args, kwargs = pipe.recv()
@@ -45,17 +48,17 @@ def _serve(rank, count, port, pipe, environment):
 
 
 class RankPool:
-    def __init__(self, count):
+    def __init__(self, count, set_up=_join_on_cpu, start_method="forkserver"):
         self.count, self._processes, self._pipes = count, [], []
+        self._set_up, self._start_method = set_up, start_method
 
     def _start(self):
-        context, port = multiprocessing.get_context("forkserver"), free_port()
+        context, port = multiprocessing.get_context(self._start_method), free_port()
         context.set_forkserver_preload(["tests.preloaded"])
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_serve, args=(rank, self.count, port, theirs, dict(os.environ))
-            )
+            arguments = rank, self.count, port, theirs, dict(os.environ), self._set_up
+            process = context.Process(target=_serve, args=arguments)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -88,9 +91,9 @@ class RankPool:
         return [results[pipe] for pipe in self._pipes]
 
 
-def pools():
+def pools(kind=RankPool):
     """The body of a fixture: a pool per world size, stopped at the end."""
     started = {}
-    yield lambda count: started.setdefault(count, RankPool(count))
+    yield lambda count: started.setdefault(count, kind(count))
     for pool in started.values():
         pool.stop()

@@ -68,8 +68,8 @@ def command_in_rank(*arguments):
 
 
 def error_of(ranks, *arguments):
-    first, second = ranks(2).run(train_in_rank, *arguments)
-    assert first == second
+    first, *others = ranks(2).run(train_in_rank, *arguments)
+    assert others == [first] * len(others)
     return first
 
 

@@ -1,4 +1,5 @@
 import shutil
+import types
 
 import pytest
 import tokenizers
@@ -13,6 +14,12 @@ from tests.ranks import pools
 def ranks():
     """One pool for all these modules: a new one must import the engines and transformers."""
     yield from pools()
+
+
+@pytest.fixture(scope="session")
+def gpu_jobs(gpu_ranks):
+    """In place of `ranks`: a command starts its own group on all the GPUs, as under a launcher."""
+    return lambda count: types.SimpleNamespace(run=gpu_ranks().run_script)
 
 
 @pytest.fixture(scope="session")

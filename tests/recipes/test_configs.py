@@ -10,6 +10,10 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
+ON_CPUS = (
+    *("ddp_adamw8bit.yaml", "fsdp1_adamw8bit.yaml", "fsdp2_adamw8bit_offload.yaml"),
+    *("zero2_adamw8bit_bf16.json", "zero3_adamw4bit_offload.json"),
+)
 MOMENTS = {"DSQuantAdEMAMix": 3, "DSQuantLion": 1, "DSQuantSGD": 1}
 # Of the model's 70,336 parameters, those in embeddings, norms and biases.
 WIDE_SHARE = (316 * 64 + 960) / 70_336
@@ -23,7 +27,16 @@ def least_state_bytes(optimizer):
 
 
 @pytest.mark.parametrize("config", configs(), ids=lambda p: p.stem)
-def test_every_config_trains_and_resumes_exactly(ranks, tmp_path, short, model_folder, config):
+def test_every_config_trains_and_resumes_exactly(gpu_jobs, tmp_path, short, model_folder, config):
+    check_config(gpu_jobs, tmp_path, short, model_folder, config)
+
+
+@pytest.mark.parametrize("name", ON_CPUS)
+def test_each_engine_trains_and_resumes_without_a_gpu(ranks, tmp_path, short, model_folder, name):
+    check_config(ranks, tmp_path, short, model_folder, ROOT / "configs" / name)
+
+
+def check_config(ranks, tmp_path, short, model_folder, config):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     common = (*with_flag(config), "--model", model_folder, *short, "--steps", 5, "--save-every", 3)
     assert error_of(ranks, *common, "--output", whole) is None

@@ -27,12 +27,12 @@ def swapping_to(folder, config):
 
 
 @pytest.mark.parametrize("config", configs(nvme=True), ids=lambda p: p.stem)
-def test_optimizer_state_on_nvme_resumes_exactly(ranks, tmp_path, short, config):
+def test_optimizer_state_on_nvme_resumes_exactly(gpu_jobs, tmp_path, short, config):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     common = (*swapping_to(tmp_path, config), *short, "--steps", 3, "--save-every", 2)
-    assert error_of(ranks, *common, "--output", whole) is None
+    assert error_of(gpu_jobs, *common, "--output", whole) is None
     shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-3", "summary.json"))
-    assert error_of(ranks, *common, "--output", parts, "--resume") is None
+    assert error_of(gpu_jobs, *common, "--output", parts, "--resume") is None
     assert losses(parts) == losses(whole)
     result = summary(parts)
     assert result["held_out_loss"] == summary(whole)["held_out_loss"]
@@ -41,13 +41,13 @@ def test_optimizer_state_on_nvme_resumes_exactly(ranks, tmp_path, short, config)
 
 
 @pytest.mark.parametrize("config", configs(lora=True, nvme=True), ids=lambda p: p.stem)
-def test_lora_over_weights_on_nvme(ranks, tmp_path, short, base_folder, config):
-    check_lora(ranks, tmp_path, short, base_folder, swapping_to(tmp_path, config)[1])
+def test_lora_over_weights_on_nvme(gpu_jobs, tmp_path, short, base_folder, config):
+    check_lora(gpu_jobs, tmp_path, short, base_folder, swapping_to(tmp_path, config)[1])
 
 
 @pytest.mark.parametrize("path", generation_configs(nvme=True), ids=lambda p: p.stem)
-def test_generating_from_nvme(ranks, tmp_path, wide_model_folder, path):
+def test_generating_from_nvme(gpu_jobs, tmp_path, wide_model_folder, path):
     config = swapping_to(tmp_path, path)
     arguments = ("--model", wide_model_folder, "--prompt", "The", "--max-new-tokens", 3)
-    printed, _ = ranks(2).run(printed_in_rank, "generate", *config, *arguments)
+    printed, *_ = gpu_jobs(2).run(printed_in_rank, "generate", *config, *arguments)
     assert expected_text(wide_model_folder, "The", 3) in printed

@@ -108,17 +108,16 @@ def test_generate_in_memory(command, tmp_path, wide_model_folder, adapter):
     assert generate("--chat", model=chat, prompt="class") == texts[0].removeprefix(PROMPT)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("config", generation_configs(), ids=lambda p: p.stem)
-def test_generate_under_zero_3(ranks, wide_model_folder, adapter, config):
+def test_generate_under_zero_3(gpu_jobs, wide_model_folder, adapter, config):
     adapter = None if "cpu" in config.name else adapter
     arguments = ("--deepspeed_config", config, "--prompt", PROMPT)
     arguments += ("--model", wide_model_folder, "--max-new-tokens", 3)
     arguments += ("--adapter", adapter) if adapter else ()
-    first, second = ranks(2).run(printed_in_rank, "generate", *arguments)
+    first, *others = gpu_jobs(2).run(printed_in_rank, "generate", *arguments)
     text = expected_text(wide_model_folder, PROMPT, 3, adapter)
     assert text in first
-    assert text not in second
+    assert not any(text in printed for printed in others)
 
 
 def test_wrong_input_ends_a_command_with_one_line(command, tmp_path, model_folder, adapter):
