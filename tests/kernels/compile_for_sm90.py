@@ -1,4 +1,4 @@
-"""Compiles every Triton program for an H100, without one, and prints what came out as JSON."""
+"""Compiles the programs of optimizer state for an H100, without one, and prints facts as JSON."""
 
 import json
 
@@ -7,41 +7,43 @@ import torch
 from dsquant.kernels import rules
 from dsquant.kernels import triton as backend
 from dsquant.kernels.formats import BLOCK_SIZES, Codec
-from dsquant.kernels.jobs import Variant
 from tests import sm90
+from tests.kernels.step_code import SCALARS, TABLE, StepCode, count, waits_before_last_load
 
-TABLE = torch.zeros(4, dtype=torch.int64)
 
-
-def report(program, *args, **constants):
-    ptx, stack = sm90.compiled(program, TABLE, *args, **constants, **backend.OPTIONS)
-    return {"wide_loads": ptx.count("ld.global.v"), "shuffles": ptx.count("shfl."), "stack": stack}
+def facts(code):
+    """A value that leaves its thread, other than by the team's shuffles, takes shared memory."""
+    return {"spilled": code.spilled, "shared": code.ptx.count(".shared.")}
 
 
 if __name__ == "__main__":
-    results, scalars = {}, rules.Scalars(*[0.5] * len(rules.Scalars._fields))
+    results = {}
     for rule, bits, dtype, master_bits in [
-        (rules.ADAMW, 8, torch.float32, 16),
-        (rules.ADAM, 4, torch.bfloat16, 24),
+        (rules.ADAMW, 8, torch.bfloat16, 16),
+        (rules.ADAM, 4, torch.float32, 16),
         (rules.ADAMW, 32, torch.float16, 16),
-        (rules.ADEMAMIX, 4, torch.bfloat16, 16),
+        (rules.ADEMAMIX, 4, torch.bfloat16, 24),
         (rules.LION, 8, torch.float16, 32),
         (rules.SGD, 4, torch.float32, 16),
     ]:
-        codecs = tuple(moment.codec(bits) for moment in rule.moments)
-        variant = Variant(rule, dtype, dtype, codecs, BLOCK_SIZES.get(bits, 256), master_bits)
-        constants, program = backend.update_constants(variant), backend.programs.update
-        results[f"update {rule.name} {bits} {dtype}"] = report(program, 3, scalars, -7, **constants)
-        other = rules.Scalars(*[1.0] * len(scalars))
+        step, other = StepCode(rule, bits, dtype, master_bits), rules.Scalars(*[1.0] * len(SCALARS))
         first, second = (
-            sm90.specialize(program, TABLE, *args, **constants)[1:]
-            for args in [(1, other, 16), (3, scalars, -7)]
+            sm90.specialize(backend.programs.update, TABLE, *args, **step.constants)[1:]
+            for args in [(1, other, 16), (3, SCALARS, -7)]
         )
-        assert first == second, "run-time arguments would cause a compile"
+        results[f"update {rule.name} {bits} {dtype}"] = {
+            **facts(step.code),
+            "compiles_again": first != second,
+            "wide_loads": count(step.aligned, "LDG.E.128"),
+            "waits_twice": any(
+                map(waits_before_last_load, (step.aligned, step.unaligned_gradient))
+            ),
+        }
     for codec in (Codec(8, signed=True), Codec(4, signed=False)):
-        constants = backend.tile_constants(BLOCK_SIZES[codec.bits])
+        constants = backend.program_constants(BLOCK_SIZES[codec.bits])
         for program in (backend.programs.quantize, backend.programs.dequantize):
-            results[f"{program.__name__} {codec}"] = report(
-                program, CODEC=backend.codecs.constant(codec), **constants
+            code = sm90.machine_code(
+                program, TABLE, CODEC=backend.codecs.constant(codec), **constants
             )
+            results[f"{program.__name__} {codec}"] = facts(code)
     print(json.dumps(results))

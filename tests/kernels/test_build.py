@@ -151,9 +151,10 @@ def test_triton_compiles_for_sm90_with_wide_loads():
     assert len(results) == 10
     for name, result in results.items():
         if name.startswith("update"):
-            assert result["wide_loads"] >= 8, name
-            assert result["shuffles"] < 80, name  # more when a thread's elements span blocks
-        assert result["stack"] == 0, name
+            assert result["wide_loads"] >= 4, name
+            assert not result["waits_twice"], name
+            assert not result["compiles_again"], name
+        assert result["spilled"] == result["shared"] == 0, name
 
 
 def test_an_unknown_backend_is_refused():

@@ -1,7 +1,5 @@
 """Tensors of more than 2^31 elements."""
 
-from array import array
-
 import numpy as np
 import psutil
 import pytest
@@ -64,12 +62,12 @@ def test_triton_addresses_the_last_tiles(shape):
         )
         job = Job(weight, grad, moments, 5, 0, layout.cols)
         part = job.region(tail, weight[2**31 :], grad[2**31 :])
-        if use_triton:  # a table whose first tile is negative starts the programs at the end
-            hints = [0] * (triton_backend.programs.HINTS.value + 2)
-            first = -(2**31) // triton_backend._TILE_ELEMENTS
-            table = torch.tensor(array("q", [*hints, first, *job.table_row(), 1]))
-            constants = triton_backend.update_constants(variant)
-            triton_backend.programs.update[(1,)](table, 1, SCALARS, 9, **constants)
+        if use_triton:  # a table whose first program is negative starts the launch at the end
+            programs, constants = triton_backend.programs, triton_backend.update_constants(variant)
+            first = -(2**31) // triton_backend._TILE_ELEMENTS // programs.TILES.value
+            row = triton_backend._table_row(job, constants["BITS"], constants["VECTOR"])
+            table = torch.tensor([*[0] * (programs.HINTS.value + 2), first, *row])
+            programs.update[(1,)](table, 1, SCALARS, 9, SCALES_GRAD=False, **constants)
         else:
             reference.update(variant, SCALARS, 9, [part])
         results.append(part)

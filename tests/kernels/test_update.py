@@ -14,7 +14,8 @@ import dsquant
 from dsquant.kernels import noise, reference
 from dsquant.kernels.formats import Encoded, Layout
 from dsquant.kernels.jobs import Job, views_of_span
-from tests.support import TRITON, assert_identical, backend, floats, parameters, snapshot, train
+from tests.kernels.rounding import assert_within_rounding
+from tests.support import TRITON, assert_identical, backend, parameters, snapshot, train
 
 VARIANTS = [
     (dsquant.AdamW, 8, torch.float32, 16),
@@ -43,24 +44,51 @@ SHAPES = [
 compiled = pytest.mark.parametrize("device", ["cpu", TRITON], indirect=True)
 
 
-def hostile_run(cls, bits, dtype, master_bits, shapes, seed, device):
+def hostile_optimizer(cls, bits, dtype, master_bits, shapes, seed, device):
     params = parameters(*shapes, dtype=dtype, device=device, seed=seed)
     options = dict(bits=bits, master_bits=master_bits, seed=seed, maximize=seed % 2 == 1)
-    optimizer = cls(params, lr=0.01 / 10 ** (seed % 3 * 3), weight_decay=0.1, **options)
     generator = torch.Generator().manual_seed(seed)
     for param in params:  # down to float16's subnormals
         param.data *= 10 ** -(7 * torch.rand(param.shape, generator=generator)).to(param)
-    for _ in range(2):
-        for param in params:
-            grad = torch.randn(param.shape, generator=generator)
-            grad *= 10 ** (seed % 5 * 6 * (torch.rand(param.shape, generator=generator) - 0.9))
-            chance = torch.rand(param.shape, generator=generator)
-            grad = torch.where(chance < 0.2, 0, grad)
-            for rarity, value in ((3e-3, torch.nan), (2e-3, -torch.inf), (1e-3, 2e19)):
-                grad = torch.where(chance < rarity, value, grad)
-            param.grad = grad.to(param)
-        optimizer.step()
+    return cls(params, lr=0.01 / 10 ** (seed % 3 * 3), weight_decay=0.1, **options)
+
+
+def hostile_step(optimizer, seed, step):
+    generator = torch.Generator().manual_seed(seed + step + 1)
+    for param in optimizer.param_groups[0]["params"]:
+        grad = torch.randn(param.shape, generator=generator)
+        grad *= 10 ** (seed % 5 * 6 * (torch.rand(param.shape, generator=generator) - 0.9))
+        chance = torch.rand(param.shape, generator=generator)
+        grad = torch.where(chance < 0.2, 0, grad)
+        for rarity, value in ((3e-3, torch.nan), (2e-3, -torch.inf), (1e-3, 2e19)):
+            grad = torch.where(chance < rarity, value, grad)
+        # As under FSDP2, the gradient may start anywhere in a larger buffer.
+        offset = seed // 2 % 2
+        param.grad = param.new_empty(param.numel() + offset)[offset:].view(param.shape).copy_(grad)
+    optimizer.step()
+
+
+def hostile_run(*case):
+    optimizer = hostile_optimizer(*case)
+    for step in range(2):
+        hostile_step(optimizer, case[5], step)
     return optimizer
+
+
+def compare_with_the_reference(*case, device):
+    """Step by step from the same state, so that no difference has a step to grow in."""
+    actual, expected = hostile_optimizer(*case, device), hostile_optimizer(*case, "cpu")
+    for step in range(2):
+        hostile_step(actual, case[5], step)
+        with backend("reference"):
+            hostile_step(expected, case[5], step)
+        with backend(""):
+            assert_within_rounding(actual, expected)
+        if device.type == "cpu":
+            assert_identical(snapshot(actual), snapshot(expected))
+        actual.load_state_dict(expected.state_dict())
+        for ours, theirs in zip(actual.state, expected.state, strict=True):
+            ours.data.copy_(theirs)
 
 
 @compiled
@@ -69,20 +97,41 @@ def hostile_run(cls, bits, dtype, master_bits, shapes, seed, device):
 @given(extra=st.lists(st.sampled_from(SHAPES), max_size=2), seed=st.integers(1, 10**6))
 def test_backends_agree_with_the_reference(device, cls, bits, dtype, master_bits, extra, seed):
     shapes = [SHAPES[3 + seed % 8], *extra][: 2 if os.environ["DSQUANT_BACKEND"] == "triton" else 3]
-    actual = hostile_run(cls, bits, dtype, master_bits, shapes, seed, device)
-    with backend("reference"):
-        expected = hostile_run(cls, bits, dtype, master_bits, shapes, seed, "cpu")
-    if device.type == "cpu":
-        assert_identical(snapshot(actual), snapshot(expected))
-        return
-    # A GPU's root and quotient are approximate, which now and then tips a rounding.
-    for (param, state), (twin, twin_state) in zip(
-        actual.state.items(), expected.state.items(), strict=True
-    ):
-        pairs = [(param, twin)] + [(state[m.name], twin_state[m.name]) for m in cls._moments]
-        for ours, theirs in pairs:
-            close = torch.isclose(floats(ours).cpu(), floats(theirs), 1e-4, 1e-8, equal_nan=True)
-            assert (~close).sum() <= 0.01 * close.numel()
+    compare_with_the_reference(cls, bits, dtype, master_bits, shapes, seed, device=device)
+
+
+@pytest.mark.parametrize("device", [TRITON], indirect=True)
+@pytest.mark.parametrize(
+    ("bits", "dtype", "shapes", "seed"),
+    [
+        (8, torch.bfloat16, [(8707,), (257, 16)], 5),
+        (4, torch.bfloat16, [(31, 136), (103, 40)], 2),
+        (4, torch.float32, [(9, 457), (4100,)], 1),
+    ],
+)
+def test_triton_agrees_at_the_tile_size_of_a_gpu(device, monkeypatch, bits, dtype, shapes, seed):
+    """The interpreter's tiles are otherwise enlarged, and a test's tensor is then one program's."""
+    monkeypatch.undo()
+    monkeypatch.setenv("DSQUANT_BACKEND", "triton")
+    compare_with_the_reference(dsquant.AdamW, bits, dtype, 16, shapes, seed, device=device)
+
+
+@pytest.mark.parametrize("bits", [8, 4, 32])
+@pytest.mark.parametrize("name", ["weight", "exp_avg", "exp_avg_sq"])
+def test_the_bound_for_a_gpu_notices_one_wrong_element(bits, name):
+    actual, expected = (dsquant.AdamW(parameters((4096,)), bits=bits) for _ in range(2))
+    for optimizer in (actual, expected):
+        train(optimizer, range(2))
+    assert_within_rounding(actual, expected)
+    ((param, state),) = actual.state.items()
+    if name == "weight":
+        param.data[7] += 1e-5
+    elif bits == 32:
+        state[name][7] *= 1.01
+    else:
+        state[name].codes[7] ^= 4
+    with pytest.raises(AssertionError):
+        assert_within_rounding(actual, expected)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -102,7 +151,7 @@ def test_one_odd_gradient_among_ordinary_ones_is_noticed(bits, odd):
     assert_identical(*runs)
 
 
-@pytest.mark.parametrize(("bits", "bad"), [(8, torch.nan), (4, 2e19), (32, torch.inf)])
+@pytest.mark.parametrize(("bits", "bad"), [(8, torch.nan), (4, -torch.inf), (32, torch.inf)])
 def test_a_bad_gradient_shows_in_its_weight_and_spares_its_neighbours(device, bits, bad):
     runs = []
     for value in (bad, 0.0):
@@ -113,6 +162,21 @@ def test_a_bad_gradient_shows_in_its_weight_and_spares_its_neighbours(device, bi
         optimizer.step()
         runs.append(snapshot(optimizer))
     assert runs[0]["weights"][0][5].isnan()
+    runs[0]["weights"][0][5] = runs[1]["weights"][0][5]
+    assert_identical(*runs)
+
+
+@pytest.mark.parametrize("cls", [dsquant.AdamW, dsquant.AdEMAMix, dsquant.Lion, dsquant.SGD])
+def test_a_huge_finite_gradient_leaves_a_finite_weight_and_spares_its_neighbours(device, cls):
+    runs = []
+    for value in (1e20, 0.0):
+        (param,) = parameters((4100,), device=device)
+        optimizer = cls([param], lr=0.01)
+        param.grad = torch.linspace(-1, 1, 4100, device=device)
+        param.grad[5] = value
+        optimizer.step()
+        runs.append(snapshot(optimizer))
+    assert runs[0]["weights"][0][5].isfinite()
     runs[0]["weights"][0][5] = runs[1]["weights"][0][5]
     assert_identical(*runs)
 

@@ -75,7 +75,7 @@ INLINE bool advance(const Scalars& s, Pending& block, std::index_sequence<K...>)
     RULE::advance<Careful>(s, e);
     if constexpr (Careful) {
       const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
-      e.carry = to_float(to_bits(e.carry) | bad);
+      e.carry = to_float(to_bits(e.carry) | (magnitude_bits(e.grad) >= kInfinity));
       ((e.moments[K] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
     }
     block.carries[v] = e.carry;

@@ -106,10 +106,11 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
         job.grad.float() * scalars.grad_sign,
         [_load(moment) for moment in job.moments],
     )
-    # A gradient that is not finite shows in its own weight and harms no neighbour's scale.
-    finite = (grad * grad).isfinite()
+    # A gradient that is not finite shows in its own weight. One whose square is not finite leaves
+    # zero in its moments, and so harms no neighbour's scale.
+    kept = (grad * grad).isfinite()
     weight_noise, *moment_noise = noise_streams(job, step_seed)
-    weight = torch.where(finite, weight, torch.nan)
+    weight = torch.where(grad.isfinite(), weight, torch.nan)
     if job.correction is None:
         job.weight.copy_(round_weight(weight, variant.weight_dtype, weight_noise))
     else:
@@ -120,4 +121,4 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
         job.copy.copy_(job.weight)
     slacks = (scalars.slack1, scalars.slack2, scalars.slack3)
     for k, out in enumerate(job.moments):
-        _store(torch.where(finite, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)
+        _store(torch.where(kept, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)

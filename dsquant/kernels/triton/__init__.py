@@ -10,48 +10,65 @@ import triton.language as tl
 
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.formats import Encoded, Layout
-from dsquant.kernels.jobs import GRAD_COLUMN, Job, Launch, Variant
+from dsquant.kernels.jobs import Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
-from dsquant.kernels.triton import codecs, programs, rules, tiles
+from dsquant.kernels.triton import cache, codecs, programs, rules, tiles
 
 NAME = "triton"
 
-# 16 elements of one block to a thread, which repeats all of the block's own arithmetic.
-_TILE_ELEMENTS = 2048
-# Multiply-adds are fused only where the source says so. The compiler's own choice could differ
-# between the wide and the narrow form of a program, and results would depend on the sharding.
+# Automatic FMA fusion is off, and the kernels call `fma` themselves. The compiler's own choice
+# could differ between two variants of a program, and results would depend on the set-up.
 OPTIONS = {"enable_fp_fusion": False}
-# Room for three programs on a multiprocessor. Left alone, ptxas spills to make room for more.
-_REGISTERS = {} if torch.version.hip else {"maxnreg": 168}
+_TILE_ELEMENTS = tiles.WARP.value * tiles.PER_THREAD.value
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+cache.install()
+
+
+def _threads() -> int:
+    return _TILE_ELEMENTS // tiles.PER_THREAD.value
 
 
 def tile_constants(block_size: int) -> dict[str, Any]:
-    return {"BLOCKS": _TILE_ELEMENTS // block_size, "BLOCK": block_size}
+    return {"BLOCKS": max(_TILE_ELEMENTS, 2048) // block_size, "BLOCK": block_size}
+
+
+def program_constants(block_size: int) -> dict[str, Any]:
+    return {"THREADS": _threads(), "BLOCK": block_size, "num_warps": 1, **OPTIONS}
 
 
 def update_constants(variant: Variant) -> dict[str, Any]:
+    """All but SCALES_GRAD, which depends on the step's scalars."""
+    correction = [variant.master_bits - 16] if variant.master_bits > 16 else []
+    floats = [8 * dtype.itemsize for dtype in (variant.grad_dtype, variant.weight_dtype)]
+    bits = (*floats, *correction, *(codec.bits for codec in variant.codecs))
     return {
         "RULE": getattr(rules, variant.rule.name),
         "WEIGHT": _TYPES[variant.weight_dtype],
         "GRAD": _TYPES[variant.grad_dtype],
         "CORRECTION": {16: None, 24: tl.int8, 32: tl.int16}[variant.master_bits],
         "CODECS": tuple(map(codecs.constant, variant.codecs)),
-        **tile_constants(variant.block_size),
-        **_REGISTERS,
+        "BITS": bits,
+        "VECTOR": 128 // max(bits),
+        **program_constants(variant.block_size),
+        **({} if torch.version.hip else {"maxnreg": _registers(bits)}),
     }
 
 
-def _tiles(layout: Layout, line: int) -> int:
-    """`line` is the number of lanes that a block takes."""
+def _registers(bits: Sequence[int]) -> int:
+    """Room for 16 warps on a multiprocessor, or for 12 where a thread holds more. Left alone,
+    ptxas spills to make room for more."""
+    return 112 if sum(bits) <= 48 else 168
+
+
+def _count_tiles(grid: tiles.Grid) -> int:
+    return -(-grid.blocks // (_threads() >> grid.team_bits))
+
+
+def _checked_grid(layout: Layout) -> tiles.Grid:
     if layout.blocks >= 2**31 - _TILE_ELEMENTS:
         raise UnsupportedError(f"a tensor of shape {layout.shape} has too many blocks for Triton")
-    return -(-layout.blocks * line // _TILE_ELEMENTS)
-
-
-def _update_tiles(layout: Layout) -> int:
-    piece = min(layout.block_size, tiles.PIECE.value)
-    return _tiles(layout, piece if layout.cols <= tiles.PIECE.value else layout.block_size)
+    return tiles.grid_of(layout)
 
 
 def _upload(table: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -65,11 +82,11 @@ def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 def _run_codec(program: Any, values: torch.Tensor, encoded: Encoded) -> None:
     codec, layout, codes, scales = encoded
-    table = [layout.rows, layout.cols, values.data_ptr(), codes.data_ptr(), scales.data_ptr()]
-    constants = {"CODEC": codecs.constant(codec), **tile_constants(layout.block_size), **OPTIONS}
+    grid = _checked_grid(layout)
+    table = torch.tensor([t.data_ptr() for t in (values, codes, scales)] + list(grid), device="cpu")
+    constants = {"CODEC": codecs.constant(codec), **program_constants(layout.block_size)}
     with _on(values.device):
-        numbers = _upload(torch.tensor(table, device="cpu"), values.device)
-        program[(_tiles(layout, layout.block_size),)](numbers, **constants)
+        program[(_count_tiles(grid),)](_upload(table, values.device), **constants)
 
 
 def quantize(values: torch.Tensor, out: Encoded) -> None:
@@ -80,34 +97,49 @@ def dequantize(encoded: Encoded, out: torch.Tensor) -> None:
     _run_codec(programs.dequantize, out, encoded)
 
 
+def _table_row(job: Job, bits: Sequence[int], vector: int) -> list[int]:
+    """What `programs.update` reads of a job."""
+    rows, cols, key, origin, row_stride, weight, grad, correction, *moments = job.table_row()
+    elementwise = [weight, *([] if job.correction is None else [correction]), *moments[::2]]
+    grid = _checked_grid(job.layout)
+    if any(at % (vector * size // 8) for at, size in zip(elementwise, bits[1:], strict=True)):
+        aligned_tiles = 0
+    elif cols % vector == 0:
+        aligned_tiles = _count_tiles(grid)
+    else:  # a single row of any length is aligned up to its last tile
+        aligned_tiles = _count_tiles(grid) - 1 if rows == 1 else 0
+    return [*grid, aligned_tiles, key, origin, row_stride, grad, *elementwise, *moments[1::2]]
+
+
 class _Update:
     """The table that `programs.update` reads. It is uploaded again only when a gradient moves."""
 
     def __init__(self, variant: Variant, jobs: Sequence[Job]) -> None:
-        starts = np.cumsum([0, *(_update_tiles(job.layout) for job in jobs)], dtype=np.int64)
-        self._tiles, hints = int(starts[-1]), programs.HINTS.value
-        shift = (self._tiles // hints).bit_length()
+        self._device, self._constants = jobs[0].weight.device, update_constants(variant)
+        bits, vector = self._constants["BITS"], self._constants["VECTOR"]
+        rows = np.array([_table_row(job, bits, vector) for job in jobs], dtype=np.int64)
+        counts = (-(-_count_tiles(tiles.grid_of(j.layout)) // programs.TILES.value) for j in jobs)
+        starts = np.cumsum([0, *counts], dtype=np.int64)
+        self._programs, hints = int(starts[-1]), programs.HINTS.value
+        shift = (self._programs // hints).bit_length()
         hinted = np.searchsorted(starts[:-1], np.arange(hints + 1) << shift, side="right") - 1
-        rows = np.array([[*job.table_row(), 0] for job in jobs], dtype=np.int64)
         self._table = np.concatenate([[shift], hinted, starts[:-1], rows.ravel()], dtype=np.int64)
-        self._rows = self._table[-rows.size :].reshape(rows.shape)
-        weights_corrections_and_codes = rows[:, [5, 7, *range(8, rows.shape[1] - 1, 2)]]
-        self._fixed_addresses = np.bitwise_or.reduce(weights_corrections_and_codes, 1)
-        self._device, self._constants = jobs[0].weight.device, update_constants(variant) | OPTIONS
+        self._grads = self._table[-rows.size :].reshape(rows.shape)[:, programs.ADDRESSES.value]
         self._uploaded: tuple[Any, torch.Tensor] | None = None
 
     def __call__(self, scalars: Scalars, step_seed: int, grads: list[int]) -> None:
-        rows, device = self._rows, self._device
+        device = self._device
         # Triton picks a number's type from its value, and compiles once for each type.
-        arguments = len(rows), Scalars(*map(float, scalars)), step_seed - (step_seed >> 31 << 32)
+        arguments = len(grads), Scalars(*map(float, scalars)), step_seed - (step_seed >> 31 << 32)
         with _on(device):
             # An upload is in order, and its memory safe from reuse, on its own stream alone.
             valid_for = grads, device.type == "cuda" and torch.cuda.current_stream().cuda_stream
             if self._uploaded is None or self._uploaded[0] != valid_for:
-                rows[:, GRAD_COLUMN] = grads
-                rows[:, -1] = (self._fixed_addresses | rows[:, GRAD_COLUMN]) % 16 == 0
+                self._grads[:] = grads
                 self._uploaded = valid_for, _upload(torch.from_numpy(self._table), device)
-            programs.update[(self._tiles,)](self._uploaded[1], *arguments, **self._constants)
+            programs.update[(self._programs,)](
+                self._uploaded[1], *arguments, SCALES_GRAD=scalars.grad_sign != 1, **self._constants
+            )
 
 
 def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> Launch:

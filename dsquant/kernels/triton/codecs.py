@@ -1,8 +1,8 @@
-"""Loading and storing a tile of blocks. kernels/reference/ explains the arithmetic.
+"""Decoding and encoding a tile's moments. kernels/reference/codecs.py explains the arithmetic.
 
-Values have a tile's shape. A codec is the constant (bits, signed, mantissa bits, top level,
-octaves). 16-bit floats are converted by hand, since rounding them is stochastic. Elements choose by
-masks and minima rather than by tl.where, since a thread has 16 of them and 7 predicate registers.
+A codec is the constant (bits, signed, mantissa bits, top level, octaves). The step of 16-bit
+weights is bound by the instructions here, so count them with benchmarks/step_instructions.py after
+any change.
 """
 
 import triton
@@ -10,12 +10,23 @@ import triton.language as tl
 
 from dsquant.kernels import formats
 from dsquant.kernels.formats import Codec
-from dsquant.kernels.triton.tiles import block_max, locate
+from dsquant.kernels.triton.primitives import (  # noqa: F401
+    MAGNITUDE,
+    NAN,
+    ONE,
+    SIGN,
+    WHOLE_NUMBERS,
+    divide,
+    floor_of_product,
+    fused,
+    high_bits,
+    move_byte,
+    to_bits,
+    to_float,
+    to_word,
+)
+from dsquant.kernels.triton.tiles import PER_THREAD, Tile, block_extreme, unpack
 
-ONE = tl.constexpr(0x3F800000)
-NAN = tl.constexpr(0x7FC00000)
-MAGNITUDE = tl.constexpr(0x7FFFFFFF)
-SIGN = tl.constexpr(-(2**31))
 SMALLEST_SIGNED_SCALE = tl.constexpr(formats.SMALLEST_SIGNED_SCALE)
 SMALLEST_UNSIGNED = tl.constexpr(formats.SMALLEST_UNSIGNED)
 
@@ -29,166 +40,135 @@ def constant(codec: Codec) -> CodecConstant:
 
 
 @triton.jit
-def to_bits(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.int32, bitcast=True)
+def _scales_ptr(address: tl.tensor, tile: Tile, CODEC: tl.constexpr) -> tl.tensor:
+    return address.to(tl.pointer_type(tl.float32)) + tile.block.to(tl.int64) * (2 - CODEC[1])
 
 
 @triton.jit
-def to_float(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.float32, bitcast=True)
+def load_scales(address: tl.tensor, tile: Tile, CODEC: tl.constexpr) -> tl.tuple:
+    scales: tl.tuple = ()
+    if CODEC[0] != 32:
+        for k in tl.static_range(2 - CODEC[1]):
+            scales += (tl.load(_scales_ptr(address, tile, CODEC) + k),)
+    return scales
 
 
 @triton.jit
-def to_word(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.uint32, bitcast=True)
+def store_scales(address: tl.tensor, tile: Tile, scales: tl.tuple, CODEC: tl.constexpr) -> None:
+    """A new scale depends on what the whole team decoded, so all of it has read the old one."""
+    for k in tl.static_range(len(scales)):
+        tl.store(_scales_ptr(address, tile, CODEC) + k, scales[k], tile.leader)
 
 
 @triton.jit
-def high_bits(random: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return (random >> (32 - COUNT)).to(tl.int32)
+def _unpack_codes(words: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """Each code alone in a word: in the high bits if it is signed, and else in the low ones."""
+    BYTES: tl.constexpr = PER_THREAD * CODEC[0] // 8 // (words.shape[0] * words.shape[1])
+    words = words[:, :, None, None, :]
+    if CODEC[0] == 4:
+        odd = tl.arange(0, 2).to(tl.uint32)[:, None]
+        words = words << 4 - 4 * odd & 0xF0F0F0F0 if CODEC[1] else words >> 4 * odd & 0x0F0F0F0F
+    codes = move_byte(words, tl.arange(0, BYTES)[:, None, None], 3 if CODEC[1] else 0)
+    return tl.reshape(codes, (PER_THREAD, words.shape[4]))
 
 
 @triton.jit
-def load_floats(address: tl.tensor, tile: tl.tuple, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE == tl.bfloat16:
-        pointers, mask = locate(address, tile, tl.int16, False)
-        values = to_float(tl.load(pointers, mask, other=0).to(tl.int32) << 16)
-    else:
-        pointers, mask = locate(address, tile, TYPE, False)
-        values = tl.load(pointers, mask, other=0).to(tl.float32)
-    return values
+def _pack_codes(codes: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """As bytes. Only the low bits of a signed code count."""
+    if CODEC[0] == 4:
+        pairs = tl.reshape(codes, (PER_THREAD // 2, 2, codes.shape[1]))
+        even, odd = tl.split(tl.permute(pairs, (0, 2, 1)))
+        codes = (even & 15 if CODEC[1] else even) + odd * 16
+    return codes.to(tl.uint8)
 
 
 @triton.jit
-def store_floats(
-    address: tl.tensor, tile: tl.tuple, values: tl.tensor, random: tl.tensor, TYPE: tl.constexpr
-) -> None:
-    if TYPE == tl.float32:
-        pointers, mask = locate(address, tile, tl.float32, False)
-        tl.store(pointers, values, mask)
-    else:
-        bits = tl.minimum(to_bits(values) & MAGNITUDE, NAN)  # a NaN's payload could carry
-        if TYPE == tl.bfloat16:
-            half = (bits + high_bits(random, 16)) >> 16
-        else:
-            subnormal = bits < (113 << 23)
-            lifted = to_bits(to_float(bits) + tl.where(subnormal, 2.0**-14, 0.0))
-            half = (lifted - (112 << 23) + high_bits(random, 13)) >> 13
-            half = tl.minimum(half - tl.where(subnormal, 1 << 10, 0), 0x7C00)
-            half = tl.where(bits > 0x7F800000, 0x7E00, half)
-        pointers, mask = locate(address, tile, tl.int16, False)
-        tl.store(pointers, (half | ((to_bits(values) >> 16) & 0x8000)).to(tl.int16), mask)
+def _grid_step(low: tl.tensor, high: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    STEPS: tl.constexpr = (1 << BITS) - 2
+    return to_bits(to_word(high - low + STEPS) // STEPS)
 
 
 @triton.jit
-def grid_step(low: tl.tensor, high: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    return (to_word(high - low) // ((1 << BITS) - 2)).to(tl.int32) + 1
-
-
-@triton.jit
-def load_moment(
-    codes_address: tl.tensor, scales_address: tl.tensor, tile: tl.tuple, CODEC: tl.constexpr
-) -> tl.tensor:
+def decode(words: tl.tensor, scales: tl.tuple, CODEC: tl.constexpr) -> tl.tensor:
     BITS: tl.constexpr = CODEC[0]
     if BITS == 32:
-        values = load_floats(codes_address, tile, tl.float32)
+        values = to_float(unpack(words, BITS))
+    elif CODEC[1]:
+        codes = _unpack_codes(words, CODEC)
+        level = to_float((to_word(tl.abs(codes)) >> (9 + CODEC[2] - BITS)) + ONE)
+        values = to_float(to_bits(fused(level, scales[0], -scales[0])) | (codes & SIGN))
     else:
-        block, present = tile[0], tile[1]
-        scales_ptr = scales_address.to(tl.pointer_type(tl.float32))
-        pointers, mask = locate(codes_address, tile, tl.int8 if CODEC[1] else tl.uint8, BITS == 4)
-        codes = tl.load(pointers, mask, other=0).to(tl.int32)
-        if BITS == 4:
-            codes = tl.interleave((codes << 28) >> 28 if CODEC[1] else codes & 15, codes >> 4)
-        if CODEC[1]:
-            scale = tl.load(scales_ptr + block, present, other=0)
-            level = to_float(tl.abs(codes) * (1 << (23 - CODEC[2])) + ONE) - 1.0
-            values = to_float(to_bits(level * scale) | (codes & SIGN))
-        else:
-            low = to_bits(tl.load(scales_ptr + 2 * block, present, other=0))
-            high = to_bits(tl.load(scales_ptr + 2 * block + 1, present, other=0))
-            step = grid_step(low, high, BITS)
-            point = tl.minimum(codes * step + (low - step), high)
-            values = to_float(tl.minimum(to_word(point), to_word(-codes)))  # code 0 is zero
+        codes, low, high = _unpack_codes(words, CODEC), to_bits(scales[0]), to_bits(scales[1])
+        step = _grid_step(low, high, BITS)
+        point = to_word(codes * step + (low - step))
+        # Code 0 is zero, and the negative of any other is a larger word than every point.
+        values = to_float(tl.minimum(tl.minimum(point, to_word(-codes)), to_word(high)))
     return values
 
 
 @triton.jit
-def encode_signed(
-    tile: tl.tuple,
+def _encode_signed(
+    tile: Tile,
     values: tl.tensor,
     random: tl.tensor,
     yardstick: tl.tensor,
     slack: tl.tensor,
     CODEC: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    BITS: tl.constexpr = CODEC[0]
+) -> tl.tuple:
+    """The levels are doubled, so that the leading bits of the lowest end in the code 0."""
     DROPPED: tl.constexpr = 23 - CODEC[2]
-    largest = block_max(tl.abs(values), tile)
+    TOP: tl.constexpr = 0x40000000 + ((1 << (CODEC[0] - 1)) - 1 << DROPPED)
+    largest = block_extreme(tl.abs(values), tile, True)
     alive = largest >= SMALLEST_SIGNED_SCALE
-    scale = tl.div_rn(tl.where(alive, largest, 1.0), tl.full(largest.shape, CODEC[3], tl.float32))
-    inverse = tl.div_rn(tl.full(largest.shape, 1 + 2**-21, tl.float32), scale)
-    inverse = tl.where(alive, inverse, 0.0)
-    level = tl.fma(tl.abs(values), inverse, 1.0)
+    scale = divide(largest, tl.full(largest.shape, CODEC[3], tl.float32))
+    inverse = tl.where(alive, divide(tl.full(largest.shape, 2 + 2**-20, tl.float32), scale), 0.0)
+    level = tl.fma(tl.abs(values), inverse, 2.0)
     rounded = to_word(level) + (random >> (32 - DROPPED))
     # Compared as unsigned, so that a NaN of either sign sets no limit.
     ceiling = to_word(tl.fma(yardstick, inverse * slack, level))
-    chosen = (tl.minimum(rounded, ceiling) >> DROPPED).to(tl.int32)
-    magnitude = tl.minimum(chosen - (ONE >> DROPPED), (1 << (BITS - 1)) - 1)
-    codes = magnitude * ((to_bits(values) >> 31) | 1)
-    return codes, tl.where(alive, scale, 0.0)
+    magnitude = to_bits(tl.minimum(tl.minimum(rounded, ceiling), TOP) >> DROPPED)
+    negative = to_bits(values) >> 31
+    codes = (magnitude + negative) ^ negative
+    return _pack_codes(codes, CODEC), (tl.where(alive, scale, 0.0),)
 
 
 @triton.jit
-def encode_unsigned(
-    tile: tl.tuple, values: tl.tensor, random: tl.tensor, CODEC: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _encode_unsigned(
+    tile: Tile, values: tl.tensor, random: tl.tensor, CODEC: tl.constexpr
+) -> tl.tuple:
     """Takes no negative zero: a rule yields none, and quantize removes them."""
     bits = to_bits(values)
-    largest = block_max(bits, tile)
-    smallest = -block_max(to_word(-bits), tile).to(tl.int32)  # of those that are not zero
+    largest = block_extreme(bits, tile, True)
+    smallest = to_bits(block_extreme(to_word(bits - 1), tile, False)) + 1  # that is not zero
     floor = to_bits(tl.full(largest.shape, SMALLEST_UNSIGNED, tl.float32))
     high = tl.where(largest == 0, 0, tl.maximum(largest, floor))
     low = tl.minimum(tl.maximum(tl.maximum(smallest, high - (CODEC[4] << 23)), floor), high)
-    step = grid_step(low, high, CODEC[0])
-    inverse = tl.div_rn(tl.full(step.shape, 1 - 2**-22, tl.float32), step.to(tl.float32))
+    step = _grid_step(low, high, CODEC[0])
+    inverse = divide(tl.full(step.shape, 1 - 2**-22, tl.float32), step.to(tl.float32))
 
-    raised = tl.maximum(bits, low)
-    index = ((raised - low).to(tl.float32) * inverse).to(tl.int32)
-    below = low + index * step
+    index = floor_of_product(tl.maximum(bits - low, 0).to(tl.float32), inverse)
+    below = index * step + (low - WHOLE_NUMBERS * step)
     gap = to_float(tl.minimum(below + step, high)) - to_float(below)
     uniform = to_float(high_bits(random, 23) + ONE) - 1.0
-    minus_up = to_bits(uniform * gap - (to_float(raised) - to_float(below))) >> 31
-    return tl.minimum(index + 1 - minus_up, bits), to_float(low), to_float(high)
+    up = to_bits(to_word(tl.fma(uniform, gap, to_float(below) - values)) >> 31)
+    codes = tl.minimum(index + up + (1 - WHOLE_NUMBERS), bits)
+    return _pack_codes(codes, CODEC), (to_float(low), to_float(high))
 
 
 @triton.jit
-def store_moment(
-    codes_address: tl.tensor,
-    scales_address: tl.tensor,
-    tile: tl.tuple,
+def encode(
+    tile: Tile,
     values: tl.tensor,
     random: tl.tensor,
     yardstick: tl.tensor,
     slack: tl.tensor,
     CODEC: tl.constexpr,
-) -> None:
-    BITS: tl.constexpr = CODEC[0]
-    if BITS == 32:
-        store_floats(codes_address, tile, values, random, tl.float32)
+) -> tl.tuple:
+    """The codes' bytes and the scales. At 32 bits, the values and no scales."""
+    if CODEC[0] == 32:
+        encoded = values, ()
+    elif CODEC[1]:
+        encoded = _encode_signed(tile, values, random, yardstick, slack, CODEC)
     else:
-        block, present = tile[0], tile[1]
-        scales_ptr = scales_address.to(tl.pointer_type(tl.float32))
-        if CODEC[1]:
-            codes, scale = encode_signed(tile, values, random, yardstick, slack, CODEC)
-            tl.store(scales_ptr + block, scale, present)
-        else:
-            codes, low, high = encode_unsigned(tile, values, random, CODEC)
-            tl.store(scales_ptr + 2 * block, low, present)
-            tl.store(scales_ptr + 2 * block + 1, high, present)
-        if BITS == 4:
-            even, odd = tl.split(
-                tl.reshape(codes, (codes.shape[0], codes.shape[1], codes.shape[2] // 2, 2))
-            )
-            codes = (even & 15 if CODEC[1] else even) + odd * 16
-        pointers, mask = locate(codes_address, tile, tl.uint8, BITS == 4)
-        tl.store(pointers, codes.to(tl.uint8), mask)
+        encoded = _encode_unsigned(tile, values, random, CODEC)
+    return encoded

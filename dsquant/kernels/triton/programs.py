@@ -1,4 +1,4 @@
-"""The Triton programs. Each takes one tile: BLOCKS consecutive blocks of one tensor.
+"""The Triton programs of optimizer state. Each is one warp.
 
 Sizes and addresses come from a table in memory, since Triton would compile again for arguments
 of another divisibility or width.
@@ -8,108 +8,111 @@ import triton
 import triton.language as tl
 
 from dsquant.kernels import noise
-from dsquant.kernels.triton.codecs import (
-    load_floats,
-    load_moment,
-    store_floats,
-    store_moment,
-    to_bits,
-    to_float,
-)
-from dsquant.kernels.triton.masters import load_master, store_master
-from dsquant.kernels.triton.tiles import ALIGNED_COLS, PIECE, count_pieces, pieces, whole_blocks
+from dsquant.kernels.triton import codecs, masters, tiles
+from dsquant.kernels.triton.primitives import any_has_bit, to_float, to_word
+from dsquant.kernels.triton.tiles import GRID_FIELDS, Tile
 
 INDEX_MULTIPLIER = tl.constexpr(noise.INDEX_MULTIPLIER)
 SEED_MULTIPLIER = tl.constexpr(noise.SEED_MULTIPLIER)
 STREAM_MULTIPLIERS = tl.constexpr(noise.STREAM_MULTIPLIERS)
 
 HINTS = tl.constexpr(256)
-PARTS = tl.constexpr(8)  # narrow tiles to a wide one
+TILES = tl.constexpr(16)  # that one program updates, so that it finds their job only once
+# A job's row of the table, after its grid. The addresses are the gradient's, the weight's, any
+# correction's, each moment's codes', and then each moment's scales'.
+ALIGNED_TILES, KEY, ORIGIN, ROW_STRIDE, ADDRESSES = (
+    tl.constexpr(GRID_FIELDS.value + column) for column in range(5)
+)
 
 
 @triton.jit
 def quantize(
-    table_ptr: tl.tensor, CODEC: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
+    table_ptr: tl.tensor, CODEC: tl.constexpr, THREADS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """The table holds rows, columns, and the addresses of values, codes and scales."""
-    tile = whole_blocks(tl.program_id(0), tl.load(table_ptr), tl.load(table_ptr + 1), BLOCKS, BLOCK)
-    values = load_floats(tl.load(table_ptr + 2), tile, tl.float32) + 0.0  # without negative zeros
-    nearest = tl.full(values.shape, 1 << 31, tl.uint32)
-    codes, scales = tl.load(table_ptr + 3), tl.load(table_ptr + 4)
-    store_moment(codes, scales, tile, values, nearest, values * 0 + 1, float("inf"), CODEC)
+    """The table holds the addresses of values, codes and scales, and then the grid."""
+    number = tl.program_id(0)
+    tile = tiles.make_tile(tiles.read_grid(table_ptr + 3), number, number, THREADS, BLOCK, 2)
+    words = tiles.load(tl.load(table_ptr), tile, 32, False, False)
+    values = to_float(tiles.unpack(words, 32)) + 0.0  # without negative zeros
+    nearest, ones = tl.full(values.shape, 1 << 31, tl.uint32), tl.full(values.shape, 1, tl.float32)
+    codes, scales = codecs.encode(tile, values, nearest, ones, float("inf"), CODEC)
+    tiles.store(tl.load(table_ptr + 1), tile, codes, tl.constexpr(CODEC[0]), False)
+    codecs.store_scales(tl.load(table_ptr + 2), tile, scales, CODEC)
 
 
 @triton.jit
 def dequantize(
-    table_ptr: tl.tensor, CODEC: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
+    table_ptr: tl.tensor, CODEC: tl.constexpr, THREADS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    tile = whole_blocks(tl.program_id(0), tl.load(table_ptr), tl.load(table_ptr + 1), BLOCKS, BLOCK)
-    values = load_moment(tl.load(table_ptr + 3), tl.load(table_ptr + 4), tile, CODEC)
-    store_floats(tl.load(table_ptr + 2), tile, values, values, tl.float32)
+    number = tl.program_id(0)
+    tile = tiles.make_tile(tiles.read_grid(table_ptr + 3), number, number, THREADS, BLOCK, 2)
+    words = tiles.load(tl.load(table_ptr + 1), tile, tl.constexpr(CODEC[0]), False, False)
+    values = codecs.decode(words, codecs.load_scales(tl.load(table_ptr + 2), tile, CODEC), CODEC)
+    tiles.store(tl.load(table_ptr), tile, values, 32, False)
 
 
 @triton.jit
-def address(job_ptr: tl.tensor, FIELD: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
-    pointer = tl.load(job_ptr + FIELD).to(tl.pointer_type(tl.uint8))
-    if ALIGNED:
-        pointer = tl.multiple_of(pointer, 16)
-    return pointer
+def _find_job(table_ptr: tl.tensor, jobs: tl.tensor, FIELDS: tl.constexpr) -> tl.tuple:
+    """This program's row of the table, and its number among the programs of that job.
+
+    The table holds a shift and the job of every 2**shift-th program, which shorten the search. Then
+    each job's first program, and the rows.
+    """
+    program = tl.program_id(0)
+    hint_ptr = table_ptr + 1 + (program >> tl.load(table_ptr).to(tl.int32))
+    job, beyond = tl.load(hint_ptr).to(tl.int32), tl.load(hint_ptr + 1).to(tl.int32) + 1
+    table_ptr += HINTS + 2
+    while beyond - job > 1:
+        middle = (job + beyond) >> 1
+        reached = tl.load(table_ptr + middle) <= program
+        job, beyond = tl.where(reached, middle, job), tl.where(reached, beyond, middle)
+    return table_ptr + jobs + job * FIELDS, program - tl.load(table_ptr + job).to(tl.int32)
 
 
 @triton.jit
-def update_tile(
-    job_ptr: tl.tensor,
-    tile: tl.tuple,
-    s: tl.tuple,
-    step_seed: tl.tensor,
-    RULE: tl.constexpr,
-    WEIGHT: tl.constexpr,
-    GRAD: tl.constexpr,
-    CORRECTION: tl.constexpr,
-    CODECS: tl.constexpr,
+def _load_inputs(
+    addresses: tl.tuple,
+    tile: Tile,
+    BITS: tl.constexpr,
     ALIGNED: tl.constexpr,
+    GRAD_ALIGNED: tl.constexpr,
+) -> tl.tuple:
+    """Nothing here waits for a load, so all are under way together."""
+    words = (tiles.load(addresses[0], tile, tl.constexpr(BITS[0]), ALIGNED, GRAD_ALIGNED),)
+    for k in tl.static_range(1, len(BITS)):
+        words += (tiles.load(addresses[k], tile, tl.constexpr(BITS[k]), ALIGNED, ALIGNED),)
+    return words
+
+
+@triton.jit
+def _store_outputs(
+    addresses: tl.tuple, tile: Tile, outputs: tl.tuple, BITS: tl.constexpr, ALIGNED: tl.constexpr
 ) -> None:
-    """The fields at `job_ptr` are those of Job.table_row()."""
-    master = address(job_ptr, 5, ALIGNED), address(job_ptr, 7, ALIGNED)
-    if CORRECTION is None:
-        weight = load_floats(master[0], tile, WEIGHT)
-    else:
-        weight = load_master(master, tile, WEIGHT, CORRECTION)
-    grad = load_floats(address(job_ptr, 6, ALIGNED), tile, GRAD) * s.grad_sign
-    moments: tl.tuple = ()
-    for k in tl.static_range(len(CODECS)):
-        codes, scales = address(job_ptr, 8 + 2 * k, ALIGNED), tl.load(job_ptr + 9 + 2 * k)
-        moments += (load_moment(codes, scales, tile, tl.constexpr(CODECS[k])),)
+    for k in tl.static_range(1, len(BITS)):
+        tiles.store(addresses[k], tile, outputs[k - 1], tl.constexpr(BITS[k]), ALIGNED)
 
-    # A scale is read by many threads and written by one, which must not be ahead of the others.
-    # This also keeps the compiler from putting off some of the loads.
-    tl.debug_barrier()
-    grad, weight, moments, yardsticks = RULE(s, weight, grad, moments)
-    finite = to_bits(tl.abs(grad) - 2.0**64) >> 31  # a mask: its square is finite
 
-    lane, row, col = tile[2][1], tile[4], tile[5]
-    seed = (step_seed.to(tl.uint32) ^ tl.load(job_ptr + 2).to(tl.uint32)) * SEED_MULTIPLIER
-    first = (tl.load(job_ptr + 3) + row * tl.load(job_ptr + 4) + col).to(tl.uint32)
-    words = (seed + first * INDEX_MULTIPLIER) + lane.to(tl.uint32) * INDEX_MULTIPLIER
-    words ^= words >> 15
+@triton.jit
+def _noise(tile: Tile, first: tl.tensor, row_stride: tl.tensor) -> tl.tensor:
+    """Each element's word of kernels/noise.py, given the tensor's first before its last line."""
+    BLOCK: tl.constexpr = tile.whole_block.numel
+    VECTOR: tl.constexpr = tiles.PER_THREAD // tile.columns.shape[0]
+    index = tile.block * BLOCK + tile.row * (row_stride - tile.grid.per_row * BLOCK) + tile.columns
+    words = (first + index * INDEX_MULTIPLIER)[:, None, :]
+    words += (tl.arange(0, VECTOR).to(tl.uint32) * INDEX_MULTIPLIER)[:, None]
+    words = tl.reshape(words, (tiles.PER_THREAD, words.shape[2]))
+    return words ^ (words >> 15)
 
-    weight = to_float(to_bits(weight) | ~finite)
-    if CORRECTION is None:
-        store_floats(master[0], tile, weight, words * STREAM_MULTIPLIERS[0], WEIGHT)
-    else:
-        store_master(master, tile, weight, words * STREAM_MULTIPLIERS[0], WEIGHT, CORRECTION)
-    slacks = (s.slack1, s.slack2, s.slack3)
-    for k in tl.static_range(len(CODECS)):
-        store_moment(
-            address(job_ptr, 8 + 2 * k, ALIGNED),
-            tl.load(job_ptr + 9 + 2 * k),
-            tile,
-            to_float(to_bits(moments[k]) & finite),
-            words * STREAM_MULTIPLIERS[k + 1],
-            yardsticks[k],
-            slacks[k],
-            tl.constexpr(CODECS[k]),
-        )
+
+@triton.jit
+def _without_overflows(moments: tl.tuple, grad: tl.tensor) -> tl.tuple:
+    """Zero where the gradient's square is not finite, so that no neighbour's scale is harmed."""
+    if any_has_bit(to_word(grad), 30):  # of a float, only from 2.0 up: most tiles have none
+        kept: tl.tuple = ()
+        for k in tl.static_range(len(moments)):
+            kept += (tl.where(tl.abs(grad) < 2.0**64, moments[k], 0.0),)
+        moments = kept
+    return moments
 
 
 @triton.jit(do_not_specialize=["jobs", "step_seed"])
@@ -123,37 +126,74 @@ def update(
     GRAD: tl.constexpr,
     CORRECTION: tl.constexpr,
     CODECS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    BITS: tl.constexpr,
+    THREADS: tl.constexpr,
     BLOCK: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SCALES_GRAD: tl.constexpr,
 ) -> None:
-    """The table holds a shift and the job of every 2**shift-th tile, which shorten the search. Then
-    each job's first tile, and a row per job that ends in an alignment flag."""
-    FIELDS: tl.constexpr = 9 + 2 * len(CODECS)
-    program = tl.program_id(0)
-    hint_ptr = table_ptr + 1 + (program >> tl.load(table_ptr).to(tl.int32))
-    job, beyond = tl.load(hint_ptr).to(tl.int32), tl.load(hint_ptr + 1).to(tl.int32) + 1
-    table_ptr += HINTS + 2
-    while beyond - job > 1:
-        middle = (job + beyond) >> 1
-        reached = tl.load(table_ptr + middle) <= program
-        job, beyond = tl.where(reached, middle, job), tl.where(reached, beyond, middle)
-    job_ptr = table_ptr + jobs + job * FIELDS
-    number = program - tl.load(table_ptr + job).to(tl.int32)
-    rows, cols = tl.load(job_ptr), tl.load(job_ptr + 1)
+    """Decode, update and encode up to TILES tiles of one job.
 
-    # Both forms are in one program, so that no shape causes a compile or a second launch. A single
-    # row of any length takes the wide loads up to its last tile.
-    before_the_end = (rows == 1) & ((number + 1).to(tl.int64) * (BLOCKS * BLOCK) <= cols)
-    aligned = (cols % ALIGNED_COLS == 0) & (cols > PIECE) | before_the_end
-    if (tl.load(job_ptr + FIELDS - 1) != 0) & aligned:
-        wide = whole_blocks(number, rows, cols, BLOCKS, BLOCK, True)
-        update_tile(job_ptr, wide, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, True)
-    else:
-        # Narrow loads need an address each. In parts they fit the wide form's registers.
-        PIECES: tl.constexpr = BLOCKS * BLOCK // (PARTS * min(BLOCK, PIECE))
-        part = number.to(tl.int64) * PARTS
-        last = tl.minimum(part + PARTS, tl.cdiv(count_pieces(rows, cols, BLOCK), PIECES))
-        while part < last:
-            tile = pieces(part, rows, cols, PIECES, BLOCK)
-            update_tile(job_ptr, tile, s, step_seed, RULE, WEIGHT, GRAD, CORRECTION, CODECS, False)
-            part += 1
+    BITS has an element's bits for each address but the scales', and VECTOR is the number of
+    elements in one access.
+    """
+    MOMENTS: tl.constexpr = len(CODECS)
+    job_ptr, program = _find_job(table_ptr, jobs, ADDRESSES + len(BITS) + MOMENTS)
+    grid = tiles.read_grid(job_ptr)
+    addresses: tl.tuple = ()
+    for k in tl.static_range(len(BITS) + MOMENTS):
+        addresses += (tl.load(job_ptr + ADDRESSES + k),)
+    aligned_tiles = tl.load(job_ptr + ALIGNED_TILES).to(tl.int32)
+    # FSDP2 packs gradients without padding, so a gradient alone is often off its alignment.
+    all_aligned_tiles = tl.where((addresses[0] & VECTOR * BITS[0] // 8 - 1) == 0, aligned_tiles, 0)
+    seed = (step_seed.to(tl.uint32) ^ tl.load(job_ptr + KEY).to(tl.uint32)) * SEED_MULTIPLIER
+    seed += tl.load(job_ptr + ORIGIN).to(tl.uint32) * INDEX_MULTIPLIER
+    row_stride = tl.load(job_ptr + ROW_STRIDE).to(tl.uint32)
+    slacks = (s.slack1, s.slack2, s.slack3)
+
+    number = program * TILES
+    last = tl.minimum(number + TILES, tl.cdiv(grid.blocks, THREADS >> grid.team_bits).to(tl.int32))
+    while number < last:
+        tile = tiles.make_tile(grid, number, program * TILES, THREADS, BLOCK, VECTOR)
+        scales: tl.tuple = ()
+        for k in tl.static_range(MOMENTS):
+            scales += (codecs.load_scales(addresses[k - MOMENTS], tile, tl.constexpr(CODECS[k])),)
+        # Only the accesses have several forms, so no alignment costs a compile or a launch.
+        if number < all_aligned_tiles:
+            inputs = _load_inputs(addresses, tile, BITS, True, True)
+        elif number < aligned_tiles:
+            inputs = _load_inputs(addresses, tile, BITS, True, False)
+        else:
+            inputs = _load_inputs(addresses, tile, BITS, False, False)
+
+        grad = masters.widen(inputs[0], GRAD)
+        if SCALES_GRAD:
+            grad *= s.grad_sign
+        if CORRECTION is None:
+            weight = masters.widen(inputs[1], WEIGHT)
+        else:
+            weight = masters.join(inputs[1], inputs[2], WEIGHT, CORRECTION)
+        moments: tl.tuple = ()
+        for k in tl.static_range(MOMENTS):
+            moments += (codecs.decode(inputs[k - MOMENTS], scales[k], tl.constexpr(CODECS[k])),)
+
+        grad, weight, moments, yardsticks = RULE(s, weight, grad, moments)
+        moments = _without_overflows(moments, grad)
+
+        words = _noise(tile, seed, row_stride)
+        if CORRECTION is None:
+            outputs = (masters.round_weight(weight, words * STREAM_MULTIPLIERS[0], WEIGHT),)
+        else:
+            outputs = masters.split(weight, words * STREAM_MULTIPLIERS[0], WEIGHT, CORRECTION)
+        for k in tl.static_range(MOMENTS):
+            random = words * STREAM_MULTIPLIERS[k + 1]
+            encoded = codecs.encode(
+                tile, moments[k], random, yardsticks[k], slacks[k], tl.constexpr(CODECS[k])
+            )
+            outputs += (encoded[0],)
+            codecs.store_scales(addresses[k - MOMENTS], tile, encoded[1], tl.constexpr(CODECS[k]))
+        if number < aligned_tiles:
+            _store_outputs(addresses, tile, outputs, BITS, True)
+        else:
+            _store_outputs(addresses, tile, outputs, BITS, False)
+        number += 1

@@ -1,20 +1,14 @@
-"""The update rules on a tile. They mirror kernels/reference/."""
+"""The update rules on a tile. They mirror kernels/reference/rules.py, which has the formulas.
+
+A gradient that is not finite must make its weight NaN. Adam's arithmetic does that unaided, and the
+other rules add `grad - grad`.
+"""
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from dsquant.kernels.triton.codecs import SMALLEST_UNSIGNED
-
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-@triton.jit
-def quotient(numerator: tl.tensor, denominator: tl.tensor) -> tl.tensor:
-    """`/` spends five more instructions on denominators that are out of a square root's range."""
-    return (
-        numerator / denominator if INTERPRETED else libdevice.fast_dividef(numerator, denominator)
-    )
+from dsquant.kernels.triton.primitives import quotient
 
 
 @triton.jit
@@ -46,7 +40,8 @@ def ademamix(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple)
 def lion(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     change = grad - moments[0]
     blend = moments[0] + change * s.rate1
-    weight = weight * s.decay - tl.where(blend > 0, s.step1, tl.where(blend < 0, -s.step1, 0.0))
+    step = tl.where(blend > 0, s.step1, tl.where(blend < 0, -s.step1, 0.0))
+    weight = weight * s.decay - (step + (grad - grad))
     mean = moments[0] + change * s.rate2
     return grad, weight, (mean,), (tl.abs(grad) + tl.abs(mean),)
 
@@ -55,9 +50,5 @@ def lion(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> 
 def sgd(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     grad = grad + weight * s.l2
     buffer = moments[0] * s.momentum + grad * s.rate1
-    return (
-        grad,
-        weight - (buffer * s.step1 + grad * s.grad_step),
-        (buffer,),
-        (tl.full(buffer.shape, 1.0, tl.float32),),
-    )
+    weight = weight - (buffer * s.step1 + grad * s.grad_step + (grad - grad))
+    return grad, weight, (buffer,), (tl.full(buffer.shape, 1.0, tl.float32),)
