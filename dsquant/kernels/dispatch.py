@@ -58,9 +58,10 @@ def update(
         run = functools.partial(backend_for(device).update, variant, scalars, step_seed)
         batch = [jobs[position] for position in positions]
         if paged and paging.applies_to(device):
-            paging.stream(device, batch, run)
-            repeatable = False
-        elif launch := _update_in_place(batch, run):
+            launch = paging.stream(device, batch, run)
+        else:
+            launch = _update_in_place(batch, run)
+        if launch:
             launches.append((positions, launch))
         else:
             repeatable = False

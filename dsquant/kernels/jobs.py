@@ -13,7 +13,7 @@ CHUNK_ELEMENTS = 2**18
 GRAD_COLUMN = 6  # of Job.table_row()
 
 # An update that is ready to run, any number of times: launch(scalars, step seed, the gradients'
-# addresses). It holds addresses and no tensors.
+# addresses). It holds addresses, and no tensors but the host memory of paged state.
 Launch = Callable[[Scalars, int, list[int]], None]
 
 
@@ -37,6 +37,13 @@ class Job(NamedTuple):
     @property
     def layout(self) -> Layout:
         return self.moments[0].layout
+
+    @property
+    def state(self) -> list[torch.Tensor]:
+        """The tensors that `map_state` changes."""
+        scales = [moment.scales for moment in self.moments if moment.codec.quantized]
+        correction = [] if self.correction is None else [self.correction]
+        return [*(moment.codes for moment in self.moments), *scales, *correction]
 
     def table_row(self) -> list[int]:
         """The job as the integers that compiled kernels read, in this order."""

@@ -21,26 +21,20 @@ class Staged:
     def __init__(self) -> None:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def add(self, job: Job, region: Region, move_state: bool = False) -> Job:
-        """The job for `region`, contiguous and on the weight's device."""
+    def add(self, job: Job, region: Region) -> Job:
+        """The job for `region`, with a contiguous weight and gradient."""
         span = region.span_in(job.layout)
         weight = gather(job.weight, *span)
         if not job.weight.is_contiguous():
             views = list(views_of_span(job.weight, *span))
             parts = weight.split([view.numel() for view in views])
             self._copies += zip(views, parts, strict=True)
-        part = job.region(region, weight, gather(job.grad, *span))
-        return part.map_state(lambda home: self._move(home, weight.device)) if move_state else part
-
-    def _move(self, home: torch.Tensor, device: torch.device) -> torch.Tensor:
-        copy = home.to(device, non_blocking=True, copy=True)
-        self._copies.append((home, copy))
-        return copy
+        return job.region(region, weight, gather(job.grad, *span))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: Any, *_: Any) -> None:
         for home, copy in self._copies if error is None else ():
-            home.copy_(copy.view(home.shape), non_blocking=True)
+            home.copy_(copy.view(home.shape))
         self._copies.clear()

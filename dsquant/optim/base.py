@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from dsquant import config, kernels
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
-from dsquant.kernels import noise
+from dsquant.kernels import noise, paging
 from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment, Rule, Scalars
 from dsquant.optim import checks, flattened, fp32_weights, masters, options, release
@@ -138,7 +138,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
 
     def _storage(self, param: torch.Tensor, settings: Settings) -> Storage:
         home = Home(local(param).device)
-        if self._options.paged and home.device.type != "cpu":
+        if self._options.paged and paging.applies_to(home.device):
             home = Home(torch.device("cpu"), pinned=True)
         dtype = masters.correction_dtype(param, settings.master_bits)
         return Storage(self._moments, self._place(param, settings.bits), home, dtype)
@@ -308,6 +308,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
         ):
             super().load_state_dict(state_dict)
+        self._replays.clear()  # those of paged state hold the old state's memory
 
     def _loaded_groups(self, state_dict: State) -> list[State]:
         if missing := {"state", "param_groups"} - state_dict.keys():

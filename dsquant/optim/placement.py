@@ -16,6 +16,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from dsquant.config import SMALLEST_QUANTIZED
 from dsquant.errors import UnsupportedError
+from dsquant.kernels import pinned
 from dsquant.kernels.formats import BLOCK_SIZES, LARGEST_BLOCK, SMALLEST_BLOCK, Codec, Layout
 from dsquant.kernels.rules import Moment
 from dsquant.optim import flattened
@@ -36,7 +37,9 @@ class Home(NamedTuple):
     pinned: bool = False
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.device, pin_memory=self.pinned)
+        if self.pinned:
+            return pinned.zeros(shape, dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device and tensor.is_contiguous()

@@ -1,6 +1,13 @@
-"""Gradient release: each parameter is updated during the backward pass, and its gradient freed."""
+"""Gradient release: parameters are updated during the backward pass, and their gradients freed.
 
+An update costs the host about as much for one tensor as for many, so small gradients wait in a
+bucket until it is full or the backward pass ends.
+"""
+
+import contextlib
 import weakref
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +21,9 @@ from dsquant.optim.placement import distribute_like, local
 
 if TYPE_CHECKING:
     from dsquant.optim.base import QuantizedOptimizer
+
+# A bucket is full at this many bytes of gradients, or at this share of all, whichever is less.
+BUCKET_BYTES, BUCKET_SHARE = 2**26, 1 / 16
 
 _CANNOT = (
     "gradient_release=True has updated this parameter in the backward pass and freed its gradient. "
@@ -65,10 +75,22 @@ def take_over(params: list[torch.Tensor], successor: "Release | None") -> None:
             del _WATCHERS[param]
 
 
+@dataclass
+class _Bucket:
+    params: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # each with its group
+    size: int = 0
+
+
 class Release:
     def __init__(self, optimizer: "QuantizedOptimizer[Any]") -> None:
         self._optimizer = weakref.ref(optimizer)  # the parameters must not keep its state alive
-        self._updated: dict[torch.Tensor, tuple[int, Any]] = {}  # the group, and its settings then
+        # By the stream that made the gradients, which alone may use and free them without a wait.
+        self._buckets: dict[torch.Stream | None, _Bucket] = defaultdict(_Bucket)
+        self._watched_bytes = 0
+        self._backward_pass = -1  # the last one that was asked to empty the buckets at its end
+        self._arrived: set[torch.Tensor] = set()
+        self._settings_used: set[tuple[int, Any]] = set()  # a group, and its settings then
+        self._placeholders: dict[torch.Tensor, tuple[Any, torch.Tensor]] = {}
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
         weakref.finalize(optimizer, _remove, self._handles)
 
@@ -79,32 +101,76 @@ class Release:
                     lambda param, index=index: self._update(param, number, index)
                 )
                 self._handles.append(handle)
+                self._watched_bytes += local(param).nbytes
                 _WATCHERS[param] = weakref.ref(self)
 
     def _update(self, param: torch.Tensor, number: int, index: int) -> None:
-        optimizer, grad = self._optimizer(), param.grad
-        if optimizer is None or grad is None or _WATCHERS.get(param) != weakref.ref(self):
+        """The hook: `param`'s gradient is complete."""
+        grad, watcher = param.grad, _WATCHERS.get(param)
+        if grad is None or watcher is None or watcher() is not self:
             return
-        if param in self._updated or is_released(grad):
+        shard = local(grad)
+        if param in self._arrived or type(shard) is ReleasedGradient:
             raise UnsupportedError(_CANNOT)
         check(param, f"parameter {index} of group {number}")
-        if isinstance(grad, DTensor) and local(grad).device.type != grad.device_mesh.device_type:
+        if shard is not grad and shard.device.type != grad.device_mesh.device_type:  # type: ignore[attr-defined]
             # Older FSDP2 runs the hook while the offloaded gradient is still on its way.
             torch.accelerator.current_stream().synchronize()
-        settings = optimizer._settings(optimizer.param_groups[number], number)
-        optimizer._update({settings: [param]})
-        self._updated[param] = number, settings
-        param.grad = distribute_like(param, ReleasedGradient(local(grad)), tuple(param.shape))
+        self._arrived.add(param)
+        stream = None if shard.is_cpu else torch.accelerator.current_stream(shard.device)
+        bucket = self._buckets[stream]
+        bucket.params.append((param, number))
+        bucket.size += shard.nbytes
+        if bucket.size >= min(BUCKET_BYTES, BUCKET_SHARE * self._watched_bytes):
+            self._empty(self._buckets.pop(stream))
+        elif (backward_pass := torch._C._current_graph_task_id()) not in (-1, self._backward_pass):
+            self._backward_pass = backward_pass
+            torch.autograd.Variable._execution_engine.queue_callback(self._empty_all)
+
+    def _empty(self, bucket: _Bucket) -> None:
+        optimizer, groups = self._optimizer(), defaultdict(list)
+        assert optimizer is not None
+        for param, number in bucket.params:
+            if param.grad is not None:
+                groups[number].append(param)
+        batches = defaultdict(list)
+        for number, params in groups.items():
+            settings = optimizer._settings(optimizer.param_groups[number], number)
+            self._settings_used.add((number, settings))
+            batches[settings] += params
+        optimizer._update(batches)
+        for params in groups.values():
+            for param in params:
+                param.grad = self._placeholder(param)
+
+    def _empty_all(self) -> None:
+        while self._buckets:
+            stream, bucket = self._buckets.popitem()
+            with stream or contextlib.nullcontext():
+                self._empty(bucket)
+            if stream:
+                torch.accelerator.current_stream(stream.device).wait_stream(stream)
+
+    def _placeholder(self, param: torch.Tensor) -> torch.Tensor:
+        """Kept from step to step, since making one takes longer than a tensor's share of a step."""
+        shard = local(param.grad)  # type: ignore[arg-type]
+        kind = shard.shape, shard.dtype, shard.device
+        if (kept := self._placeholders.get(param)) is None or kept[0] != kind:
+            kept = kind, distribute_like(param, ReleasedGradient(shard), tuple(param.shape))
+            self._placeholders[param] = kept
+        return kept[1]
 
     def finish(self) -> None:
         """The step is over."""
-        optimizer, updated, self._updated = self._optimizer(), self._updated, {}
+        self._empty_all()  # hooks that ran outside a backward pass, or in one that failed
+        optimizer, arrived, used = self._optimizer(), self._arrived, self._settings_used
+        self._arrived, self._settings_used = set(), set()
         assert optimizer is not None
-        for param in updated:
+        for param in arrived:
             if is_released(param.grad):
                 param.grad = None
-        for number, used in set(updated.values()):
-            if optimizer._settings(optimizer.param_groups[number], number) != used:
+        for number, settings in used:
+            if optimizer._settings(optimizer.param_groups[number], number) != settings:
                 raise UnsupportedError(
                     f"the settings of group {number} changed between backward() and step(). With "
                     "gradient_release=True the update is made in backward(), so set them earlier."

@@ -64,23 +64,34 @@ def test_the_result_is_that_of_the_usual_step(reentrant):
     assert_identical(*runs)
 
 
-def test_one_gradient_is_alive_at_a_time():
-    model, grads, most = Network(), [], []
+def test_a_bucket_of_gradients_is_alive_at_a_time(monkeypatch):
+    model, grads, alive, launches = nn.Sequential(*(nn.Linear(8, 8) for _ in range(80))), [], [], []
 
     def note(param):
         grads.append(weakref.ref(param.grad))
-        most.append(sum(grad() is not None for grad in grads))
+        alive.append(sum(grad().numel() for grad in grads if grad() is not None))
 
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(note)
     _, optimizer = released(model)
-    before = model.layers[0].weight.clone()
-    model().backward()
-    assert most == [1] * 8
-    assert not torch.equal(model.layers[0].weight, before)
+    update = dsquant.kernels.update
+    monkeypatch.setattr(dsquant.kernels, "update", lambda *a: launches.append(1) or update(*a))
+    before = [param.clone() for param in model.parameters()]
+    model(torch.ones(8)).sum().backward()
+    assert max(alive) < 80 * 72 / 16 + 64
+    assert len(launches) == 16
+    assert not any(map(torch.equal, model.parameters(), before))
     assert dsquant.memory_report(optimizer).gradients == 0
     optimizer.step()
     assert all(param.grad is None for param in model.parameters())
+
+
+def test_the_last_bucket_is_emptied_when_the_backward_pass_ends():
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 512))
+    _, optimizer = released(model)
+    model(torch.randn(8)).square().sum().backward()
+    assert model[0].bias.count_nonzero() == 8
+    assert dsquant.memory_report(optimizer).gradients == 0
 
 
 @pytest.mark.parametrize(
