@@ -68,6 +68,7 @@ def train(engine, steps):
         for micro_step in range(2):
             seed = (step * 2 + micro_step) * 8 + dist.get_rank()
             inputs = torch.randn(4, 101, generator=torch.Generator().manual_seed(seed)).to(dtype)
+            inputs = inputs.to(engine.device)
             loss = (engine(inputs).float() - inputs[:, :53].float() / 8).square().mean()
             engine.backward(loss)
             engine.step()

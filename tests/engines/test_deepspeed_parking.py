@@ -12,8 +12,6 @@ from tests.engines import zero_weight_jobs
 from tests.engines.deepspeed_jobs import make_config, start, state, train, weights
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
-
 KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 EVERY_INCLUDE = [None, *(c for n in range(1, 5) for c in itertools.combinations(KINDS, n))]
 # Pinned and then not, since stage 3 keeps its pinned buffers.
@@ -24,8 +22,9 @@ def park(engine, include=None, pin_memory=True, non_blocking=True):
     from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 
     kinds = include and list(map(OffloadStateTypeEnum, include))
-    gc.freeze()  # DeepSpeed's collections would take most of these tests' time
-    engine.offload_states(kinds, pin_memory=pin_memory, non_blocking=non_blocking)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "collect", lambda: 0)  # which would take most of these tests' time
+        engine.offload_states(kinds, pin_memory=pin_memory, non_blocking=non_blocking)
 
 
 def stored_tensors(engine):
@@ -44,12 +43,16 @@ def parked_between_steps(config, includes):
     from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 
     engine, control = start(config), start(config)
-    home = engine.optimizer.device
+    home = "cpu" if engine.basic_optimizer._options.paged else engine.optimizer.device
     for step, (include, (pinned, non_blocking)) in enumerate(zip(includes, itertools.cycle(WAYS))):
+        on_gpu = sum(tensor.nbytes for tensor in stored_tensors(engine) if not tensor.is_cpu)
+        allocated = torch.accelerator.memory_allocated()
         for _ in range(2):
             park(engine, include, pinned, non_blocking)
         if include is None or "optim_states" in include:
             assert all(tensor.is_cpu for tensor in stored_tensors(engine))
+            assert not on_gpu or {t.is_pinned() for t in stored_tensors(engine)} == {pinned}
+            assert allocated - torch.accelerator.memory_allocated() >= on_gpu  # no view is left
         for _ in range(2):
             engine.reload_states(non_blocking)
         assert all(tensor.device == torch.device(home) for tensor in stored_tensors(engine))
@@ -65,9 +68,9 @@ def parked_between_steps(config, includes):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_every_choice_of_states(ranks, stage):
+def test_every_choice_of_states(gpu_ranks, stage):
     includes = EVERY_INCLUDE if stage > 1 else [None] * 3
-    ranks(2).run(parked_between_steps, make_config(stage, "bf16"), includes)
+    gpu_ranks().run(parked_between_steps, make_config(stage, "bf16"), includes)
 
 
 @pytest.mark.parametrize(
@@ -78,11 +81,12 @@ def test_every_choice_of_states(ranks, stage):
         (3, "fp32", False, "AdEMAMix", {"bits": 4}),
         (1, "fp32", False, "SGD", {"bits": 4, "momentum": 0.9}),
         (3, "bf16", True, "AdamW", {}),
+        (2, "bf16", False, "AdamW", {"paged": True}),
     ],
 )
-def test_every_kind_of_state(ranks, stage, dtype, offload, name, settings):
+def test_every_kind_of_state(gpu_ranks, stage, dtype, offload, name, settings):
     config = make_config(stage, dtype, offload, name, **settings)
-    ranks(2).run(parked_between_steps, config, [None] * 3)
+    gpu_ranks().run(parked_between_steps, config, [None] * 3)
 
 
 def used_while_parked(stage, folder):
@@ -94,49 +98,63 @@ def used_while_parked(stage, folder):
     assert_same_training(engine, control, [1])
     park(engine, ["optim_states", "hp_params"])
     assert all(tensor.is_cpu for tensor in stored_tensors(engine))
-    with pytest.raises(DSQuantError, match=r"cannot step .* hp_params .* reload_states"):
-        engine.optimizer.step()
-    if stage < 3:
-        park(engine)
+    engine.reload_states()
+
+    def refused_and_repeated():
+        if engine.is_gradient_accumulation_boundary():
+            park(engine, ["hp_params", "lp_params"])
+            with pytest.raises(DSQuantError, match=r"cannot step .* hp_params .* reload_states"):
+                type(engine).step(engine)
+            engine.reload_states()
+        type(engine).step(engine)
+
+    engine.step = refused_and_repeated
+    assert_same_training(engine, control, [2])
+    del engine.step
+    park(engine)
     engine.save_checkpoint(folder)
+    engine.reload_states()
 
     resumed = start(config)
     park(resumed)
     if stage == 3:
-        for action in (resumed.load_checkpoint,):
-            with pytest.raises(DSQuantError, match=r"checkpoint .* lp_params .* reload_states"):
-                action(folder)
+        with pytest.raises(DSQuantError, match=r"cannot load .* lp_params .* reload_states"):
+            resumed.load_checkpoint(folder)
         resumed.reload_states()
         park(resumed, ["optim_states", "hp_params"])
     resumed.load_checkpoint(folder)
     resumed.reload_states()
-    assert_same_training(resumed, control, [2, 3])
+    assert train(engine, [3, 4]) == train(resumed, [3, 4])
+    train(control, [3, 4])
+    assert_same_training(resumed, control, [5])
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_a_step_save_or_load_while_parked_works_or_is_refused(ranks, tmp_path, stage):
-    ranks(2).run(used_while_parked, stage, str(tmp_path))
+def test_a_step_save_or_load_while_parked_works_or_is_refused(gpu_ranks, tmp_path, stage):
+    gpu_ranks().run(used_while_parked, stage, str(tmp_path))
 
 
-def lora_parked_and_not(stage):
+def lora_parked_and_not(stage, folder):
+    def step(engine):
+        loss = engine(zero_weight_jobs.TOKENS.to(engine.device)).float().square().mean()
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
     config = zero_weight_jobs.make_config(stage, trains=True)
-    runs = []
-    for parks in (True, False):
-        engine, losses = zero_weight_jobs.lora_engine(config), []
-        for pinned, non_blocking in WAYS[:3]:
-            if parks:
-                park(engine, None, pinned, non_blocking)
-                assert all(getattr(p, "ds_tensor", p).is_cpu for p in engine.parameters())
-                engine.reload_states(non_blocking)
-            loss = engine(zero_weight_jobs.TOKENS.to(engine.device)).float().square().mean()
-            engine.backward(loss)
-            engine.step()
-            losses.append(loss.item())
-        runs.append(losses)
-    assert runs[0] == runs[1]
-    assert len(set(losses)) == 3
+    engine, control = (zero_weight_jobs.lora_engine(config) for _ in range(2))
+    for pinned, non_blocking in WAYS[:3]:
+        park(engine, None, pinned, non_blocking)
+        assert all(getattr(param, "ds_tensor", param).is_cpu for param in engine.parameters())
+        engine.reload_states(non_blocking)
+        assert step(engine) == step(control)
+    park(engine)
+    engine.save_checkpoint(folder)
+    resumed = zero_weight_jobs.lora_engine(config, seed=1)
+    resumed.load_checkpoint(folder)
+    assert step(resumed) == step(control)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_packed_frozen_weights_are_parked_with_the_adapters(ranks, stage):
-    ranks(2).run(lora_parked_and_not, stage)
+def test_packed_frozen_weights_are_parked_with_the_adapters(gpu_ranks, tmp_path, stage):
+    gpu_ranks().run(lora_parked_and_not, stage, str(tmp_path))
