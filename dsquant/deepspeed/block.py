@@ -79,7 +79,7 @@ def _translate(values: Any, where: str) -> WeightSettings:
         refuse_near_miss(key, _DeepSpeedSettings.model_fields, where)
     theirs = parse(_DeepSpeedSettings, values, where)
     options = theirs.model_dump(exclude={"num_bits"})
-    return WeightSettings(format=f"int{theirs.num_bits}", **options)
+    return WeightSettings(format=f"int{theirs.num_bits}", deepspeed_codes=True, **options)
 
 
 def _mapping(value: Any, where: str) -> Mapping[str, Any]:

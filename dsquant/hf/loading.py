@@ -143,6 +143,8 @@ class _Request:
         for key, value in dict(
             format=self.format, group_size=self.group_size, **self.options
         ).items():
+            if key == "deepspeed_codes":  # which is not stored
+                continue
             if value is not None and (found := getattr(saved, key, value)) != value:
                 raise ConfigError(
                     f"{name} was saved with {key} {found}, not {value}. Leave the setting out, or "

@@ -182,8 +182,7 @@ class Fp4Packing(Packing):
         if len(inputs) > FEW_TOKENS:
             weight = minifloats.dequantize(*self.stored(parts), inputs.dtype)
             return torch.nn.functional.linear(inputs, weight, bias)
-        product = minifloats.multiply(inputs, *self.stored(parts))
-        return (product if bias is None else product + bias).to(inputs.dtype)
+        return minifloats.multiply(inputs, *self.stored(parts), bias)
 
 
 def _filling(target: float, rows: Tensor) -> Tensor:

@@ -23,6 +23,8 @@ class IntegerPacking(Packing):
     group_size: int
     group_dim: int
     symmetric: bool
+    # How codes are chosen does not change what they mean, so this is neither compared nor stored.
+    deepspeed_codes: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @classmethod
     def create(
@@ -35,12 +37,13 @@ class IntegerPacking(Packing):
         group_size: int | None,
         group_dim: int | None = None,
         symmetric: bool = False,
+        deepspeed_codes: bool = False,
     ) -> Self:
         group_dim = input_dim if group_dim is None else group_dim
         if type(group_dim) is int and -len(shape) <= group_dim < 0:
             group_dim += len(shape)
         group_size = DEFAULT_GROUP_SIZE if group_size is None else group_size
-        return cls(format, shape, dtype, group_size, group_dim, symmetric)
+        return cls(format, shape, dtype, group_size, group_dim, symmetric, deepspeed_codes)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,8 +52,9 @@ class IntegerPacking(Packing):
             raise ConfigError(f"group_size={size!r}: should be a positive integer")
         if type(dim) is not int or not 0 <= dim < len(self.shape):
             raise ConfigError(f"group_dim={dim!r}: should be a dimension of shape {self.shape}")
-        if type(self.symmetric) is not bool:
-            raise ConfigError(f"symmetric={self.symmetric!r}: should be true or false")
+        for name in ("symmetric", "deepspeed_codes"):
+            if type(value := getattr(self, name)) is not bool:
+                raise ConfigError(f"{name}={value!r}: should be true or false")
         if self.shape[dim] % size:
             raise ConfigError(
                 f"group_size={size} does not divide dimension {dim} of shape {self.shape}; "
@@ -71,6 +75,11 @@ class IntegerPacking(Packing):
     def zero_code(self) -> int:
         """The code that stands for a group's minimum, or for zero if symmetric."""
         return 1 << (self.bits - 1) if self.symmetric else 0
+
+    @property
+    def nearest_codes(self) -> bool:
+        """Elsewhere the dtype is much finer than the codes, and DeepSpeed's are as good."""
+        return self.bits == 8 and self.dtype.itemsize == 2 and not self.deepspeed_codes
 
     @property
     def groups_shape(self) -> tuple[int, ...]:

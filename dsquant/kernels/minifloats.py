@@ -145,18 +145,23 @@ def multiply(
     scales: Tensor,
     codec: BlockCodec,
     global_scale: Tensor | float = 1.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """`inputs @ decoded.T` in float32, for a few rows of inputs. No decoded matrix is stored."""
+    """`inputs @ decoded.T + bias` for a few rows of inputs and 4-bit codes, summed in float32.
+
+    No decoded matrix is stored.
+    """
     stored, (rows, cols) = _stored(codes, scales, codec, global_scale, inputs.dtype)
     if inputs.shape[1:] != (cols,) or inputs.device != codes.device:
         raise ConfigError(
             f"cannot multiply inputs of shape {tuple(inputs.shape)} on {inputs.device} by rows of "
             f"{cols} on {codes.device}"
         )
-    product = inputs.new_zeros((len(inputs), rows), dtype=torch.float32)
-    if cols:
-        _run("multiply", codec, stored._replace(values=_plain(inputs).float()), product, product)
-    return product
+    if inputs.is_meta or not (inputs.numel() and rows):
+        return torch.nn.functional.linear(inputs, inputs.new_empty(rows, cols), bias)
+    if bias is not None:
+        bias = _plain(bias.to(inputs.device).expand(rows))
+    return _multiply(codec, stored._replace(values=_plain(inputs)), bias)
 
 
 def _stored(
@@ -224,8 +229,18 @@ def _floats(what: str, given: Tensor | float, beside: Tensor, counts: tuple[int,
     return _plain(given).to(beside.device, torch.float32).view(-1)
 
 
-def _run(kernel: str, codec: BlockCodec, operands: Operands, output: Tensor, *more: Tensor) -> None:
+def _multiply(codec: BlockCodec, operands: Operands, bias: Tensor | None) -> Tensor:
+    product: Tensor
+    if torch.compiler.is_compiling():
+        product = torch.compiler.disable(_multiply)(codec, operands, bias)
+    else:
+        kernels = family_for(operands.global_scale.device, "minifloats")
+        product = kernels.multiply(codec, operands, bias)
+    return product
+
+
+def _run(kernel: str, codec: BlockCodec, operands: Operands, output: Tensor) -> None:
     if torch.compiler.is_compiling():  # traced code could free a tensor whose address was taken
-        torch.compiler.disable(_run)(kernel, codec, operands, output, *more)
+        torch.compiler.disable(_run)(kernel, codec, operands, output)
     elif output.numel() and not output.is_meta:
-        getattr(family_for(output.device, "minifloats"), kernel)(codec, operands, *more)
+        getattr(family_for(output.device, "minifloats"), kernel)(codec, operands)

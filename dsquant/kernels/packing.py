@@ -233,7 +233,8 @@ class Packing(abc.ABC):
 
     def to_dict(self) -> dict[str, Any]:
         described = {"shape": list(self.shape), "dtype": str(self.dtype).removeprefix("torch.")}
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        stored = (field.name for field in dataclasses.fields(self) if field.compare)
+        fields = {name: getattr(self, name) for name in stored}
         return {"version": VERSION, **fields, **described}
 
     @staticmethod

@@ -71,6 +71,13 @@ def newest(run: RunFolder, identity: Identity) -> tuple[Path, int]:
     return folder, step
 
 
+def has_deepspeed_codes(run: RunFolder) -> bool:
+    """Whether the newest checkpoint was trained on INT8 weights with `deepspeed_codes`."""
+    manifest = ranks.on_first_rank(lambda: _read_manifest(run.newest_checkpoint()[0]))
+    weights = manifest.settings.get("weights")
+    return isinstance(weights, dict) and weights.get("deepspeed_codes") is True
+
+
 def _damaged(problem: str, folder: Path) -> CheckpointError:
     return CheckpointError(f"{problem}. To resume from an earlier checkpoint, move {folder} away.")
 
@@ -80,12 +87,20 @@ def _read_manifest(folder: Path) -> _Manifest:
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
         if fields["version"] <= VERSION:
-            return config.parse(_Manifest, fields, f"cannot read {path}")
+            return _upgraded(config.parse(_Manifest, fields, f"cannot read {path}"))
     except ConfigError as error:
         raise _damaged(str(error), folder) from error
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise _damaged(f"cannot read {path}: {error}", folder) from error
     raise CheckpointError(f"{path} is of a newer format. Upgrade dsquant.")
+
+
+def _upgraded(manifest: _Manifest) -> _Manifest:
+    """A run that does not say how its INT8 codes were chosen is older than the choice."""
+    weights = manifest.settings.get("weights")
+    if isinstance(weights, dict) and weights.get("format") == "int8":
+        weights.setdefault("deepspeed_codes", True)
+    return manifest
 
 
 def _require_fit(saved: _Manifest, ours: Identity, folder: Path) -> None:

@@ -42,6 +42,7 @@ def run(options: Options) -> None:
         ranks.require_shared(folder.path)
     torch.manual_seed(options.seed)
     length = options.sequence_length
+    engine = _with_codes_stated(engine, folder if options.resume else None)
     base = frozen.Base(engine) if engine.lora else None
     if base:
         model = base.with_adapters(options.model, length)
@@ -62,6 +63,15 @@ def run(options: Options) -> None:
     settings = _fixed_settings(options, trainer, corpus) | (base.fixed_settings() if base else {})
     identity = checkpoints.Identity(engine.name, shapes, settings)
     Run(options, trainer, corpus, folder, identity, model.module if base else None).train()
+
+
+def _with_codes_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
+    """A resume quantizes the frozen weights again, and must choose the INT8 codes that it had."""
+    weights = engine.weights
+    if not weights or weights.format != "int8" or "deepspeed_codes" in weights.model_dump():
+        return engine
+    stated = {"deepspeed_codes": resumed is not None and checkpoints.has_deepspeed_codes(resumed)}
+    return engine._replace(weights=weights.model_copy(update=stated))
 
 
 def _batch_size(trainer: Trainer) -> int:

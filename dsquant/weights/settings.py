@@ -41,6 +41,7 @@ class _TypedOptions(BaseModel):
     """A config may give these as text, and the formats take them as they are."""
 
     symmetric: bool = False
+    deepspeed_codes: bool = False
     activations: bool = False
     group_dim: Integer | None = None
 

@@ -15,7 +15,7 @@ def arguments(program, codec, dtype, rows, names):
     parts = {"values": floats, "decoded": floats, "codes": raw, "scales": raw[:, :32]}
     parts.update(rotation=torch.eye(32), importance=torch.ones(1024), unclipped=raw.bool())
     operands = minifloats.Operands(torch.ones(1), **{name: parts[name] for name in names.split()})
-    return programs.arguments(program, codec, operands, floats) | OPTIONS
+    return programs.arguments(program, codec, operands) | OPTIONS
 
 
 def report(program, codec, dtype, names):
@@ -36,6 +36,5 @@ if __name__ == "__main__":
         (quantize, minifloats.MXFP8_TILES, torch.float16, "values decoded"),
         (dequantize, minifloats.NVFP4, torch.bfloat16, "codes scales decoded"),
         (dequantize, minifloats.MXFP8, torch.float32, "codes scales decoded"),
-        (programs.multiply_rows, minifloats.NVFP4, torch.float32, "values codes scales"),
     ]
     print(json.dumps([report(*case) for case in cases]))

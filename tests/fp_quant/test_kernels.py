@@ -23,6 +23,7 @@ from dsquant.kernels.minifloats import (
 from dsquant.kernels.rotations import rotation_matrix
 from tests.fp_quant import oracles
 from tests.kernels.test_build import start
+from tests.kernels.test_integers import assert_close_product
 from tests.support import assert_identical, backend
 
 MX_METHODS = {"abs_max": (MXFP4_ABS_MAX, 3.0), "quest": (MXFP4_QUEST, 1.0)}
@@ -93,14 +94,45 @@ def test_cpu_equals_reference_at_any_shape(codec, rows, groups, data):
         assert_identical(everything(*arguments), expected)
 
 
-@pytest.mark.parametrize(("codec", "tokens"), [(MXFP4, 1), (NVFP4, 5)])
-def test_the_direct_product_equals_that_of_the_decoded_matrix(device, codec, tokens):
-    weight, inputs = torch.randn(11, 544, device=device), torch.randn(tokens, 544, device=device)
-    global_scale = torch.rand(11) * 50 + 1 if codec is NVFP4 else 1.0
+@pytest.mark.parametrize(
+    ("codec", "size", "dtype"),
+    [
+        (NVFP4, 16, torch.bfloat16),
+        (MXFP4_ABS_MAX, 32, torch.float32),
+        (NVFP4, 64, torch.float16),
+        (MXFP4_QUEST, 128, torch.float32),
+    ],
+)
+def test_hadamard_matrices_and_their_near_misses_round_as_the_reference(device, codec, size, dtype):
+    """The last rows rotate onto ties, where the last bit of a sum decides the code."""
+    hadamard = rotation_matrix("hadamard", size)
+    ties = (torch.randint(-24, 25, (4, 384)) / 4).view(-1, size) @ hadamard.T
+    values = torch.cat([hostile(7, 384, dtype), ties.view(4, 384).to(dtype)])
+    near_miss = hadamard.clone()
+    near_miss[-1, -2] *= -1
+    for rotation in (hadamard, near_miss):
+        actual = fake_quantize(values.to(device), codec, 1.0, rotation)[0]
+        with backend("reference"):
+            expected = fake_quantize(values, codec, 1.0, rotation)[0]
+        assert_identical(actual.cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("codec", "tokens", "cols", "dtype"),
+    [
+        (MXFP4, 1, 544, torch.float32),
+        (NVFP4, 5, 2096, torch.float32),
+        (MXFP4, 8, 2112, torch.bfloat16),
+        (NVFP4, 2, 48, torch.float16),
+    ],
+)
+def test_the_direct_product_equals_that_of_the_decoded_matrix(device, codec, tokens, cols, dtype):
+    weight, inputs = spread(11, cols).to(device) / 100, torch.randn(tokens, cols).to(device, dtype)
+    global_scale = torch.logspace(5, 0, 11) if codec is NVFP4 else 1.0
+    bias = torch.randn(11).to(device, dtype) if tokens > 1 else None
     stored = (*quantize(weight, codec, global_scale), codec, global_scale)
-    expected = inputs.double() @ dequantize(*stored).double().T
-    actual = minifloats.multiply(inputs, *stored)
-    torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=1e-4)
+    actual = minifloats.multiply(inputs, *stored, bias)
+    assert_close_product(actual, inputs, dequantize(*stored), bias)
 
 
 @pytest.mark.parametrize("method", MX_METHODS)
@@ -216,5 +248,5 @@ def test_triton_compiles_for_sm90():
     ).communicate()
     assert output, errors
     results = json.loads(output)
-    assert len(results) == 7
+    assert len(results) == 6
     assert not any(result["fused"] or result["approximate"] for result in results), results

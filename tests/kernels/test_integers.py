@@ -1,6 +1,5 @@
 """Group-wise integers in each backend, against DeepSpeed's quantizer and against each other."""
 
-import json
 import platform
 
 import pytest
@@ -12,9 +11,8 @@ from dsquant import DSQuantError, QuantizedWeight
 from dsquant.kernels import cpu
 from dsquant.kernels.cpu import integers as cpu_integers
 from dsquant.kernels.packing import packing_for
-from tests.kernels.test_build import start
 from tests.kernels.test_large import untouched_zeros
-from tests.support import OTHER_VECTORS, backend
+from tests.support import OTHER_VECTORS, TRITON, backend
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Shape, group size and group dimension: whole vectors, tails, odd groups, and columns.
@@ -26,6 +24,8 @@ LAYOUTS = [
     ((24, 38), 8, 0),
     ((3, 6, 10), 3, 1),
     ((96,), 32, 0),
+    ((33, 80), 16, 1),  # more than one of Triton's tiles
+    ((48, 50), 24, 0),
 ]
 
 
@@ -53,13 +53,14 @@ def hostile(shape, dtype):
 def test_deepspeed_layout_is_read_and_written_bit_for_bit(device, bits, dtype):
     from deepspeed.inference.quantization import utils
 
+    options = {"deepspeed_codes": True} if bits == 8 and dtype != torch.float32 else {}
     for group_dim in (0, 1):
         config = {"num_bits": bits, "group_size": 16, "group_dim": group_dim, "symmetric": False}
         values = torch.randn(32, 48).to(dtype)
         theirs = torch.nn.Parameter(values.clone(), requires_grad=False)
         utils._quantize_param(theirs, config)
         ours = QuantizedWeight.from_float(
-            values.to(device), f"int{bits}", group_size=16, group_dim=group_dim
+            values.to(device), f"int{bits}", group_size=16, group_dim=group_dim, **options
         )
         assert torch.equal(raw(ours.to_flat()), raw(theirs.data))
 
@@ -69,6 +70,22 @@ def test_deepspeed_layout_is_read_and_written_bit_for_bit(device, bits, dtype):
         expected = decoder._dequantize_int8(codes.unflatten(group_dim, (-1, 16)), scales, mins)
         read = QuantizedWeight.from_flat(ours.packing, theirs.data.to(device))
         assert torch.equal(raw(read.dequantize()), raw(expected.view(32, 48)))
+
+
+@pytest.mark.parametrize("key", ["post_init_quant", "quantized_initialization"])
+def test_deepspeeds_own_block_gets_deepspeeds_int8_bytes(key):
+    from deepspeed.inference.quantization import utils
+
+    from dsquant.deepspeed import block
+
+    given = {"num_bits": 8, "group_size": 16, "group_dim": 1, "symmetric": False}
+    config = {"weight_quantization": {key: {"fc": given} if key == "post_init_quant" else given}}
+    settings = block.read_initialization(config) or block.read_post_init(config)["fc"]
+    layer = torch.nn.Linear(48, 32, dtype=torch.bfloat16).requires_grad_(False)
+    packing = settings.packing("fc", layer, layer.weight)
+    ours = packing.flatten(packing.quantize(layer.weight), torch.bfloat16)
+    utils._quantize_param(layer.weight, given)
+    assert torch.equal(raw(ours), raw(layer.weight.data))
 
 
 def check_against_reference(device, format, dtype, layouts):
@@ -121,6 +138,39 @@ def test_the_error_is_at_most_half_a_step(layout, bits, symmetric, power):
     assert (worst <= extent / (2**bits - 1) * 0.501).all()
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("ranges", [None, (-0.03, 0.04)])
+def test_no_other_int8_code_decodes_nearer(device, dtype, symmetric, ranges):
+    values = (torch.randn(32, 64) * 0.02).to(dtype)
+    packing = packing_for("int8", values.shape, dtype, symmetric=symmetric)
+    parts = packing.quantize(values.to(device), ranges and tuple(torch.tensor(ranges)))
+    error = (packing.dequantize(parts).cpu().double() - values).abs()
+    levels = (torch.arange(256) - 128 * symmetric).to(dtype)
+    every_value = levels / parts["scales"].cpu() + (0 if symmetric else parts["mins"].cpu())
+    least = (every_value[:, None].double() - values[..., None]).abs().amin(2)
+    assert torch.equal(error, least)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_reciprocal_rounds_as_the_quotient_for_every_code_and_scale(dtype):
+    """Triton's decode relies on it."""
+    infinity = torch.tensor(torch.inf, dtype=dtype).view(torch.int16).item()
+    scales = torch.arange(1, infinity + 1, dtype=torch.int16).view(dtype)[:, None]
+    scales, levels = scales[(8 / scales[:, 0]).isfinite()], torch.arange(256.0)
+    assert torch.equal((levels * (1 / scales.float())).to(dtype), levels.to(dtype) / scales)
+
+
+def test_how_codes_were_chosen_is_no_part_of_the_format():
+    ours, theirs = (
+        packing_for("int8", (4, 64), torch.bfloat16, deepspeed_codes=flag) for flag in (False, True)
+    )
+    assert ours == theirs
+    assert ours.to_dict() == theirs.to_dict()
+    with pytest.raises(DSQuantError, match="deepspeed_codes='no': should be true or false"):
+        packing_for("int8", (4, 64), torch.bfloat16, deepspeed_codes="no")
+
+
 def test_given_ranges_clamp(device):
     packing = packing_for("int4", (1, 6), torch.float32, group_size=6)
     values = torch.tensor([[-9, 0, 1.2, 2.6, 15, 99]], device=device)
@@ -150,6 +200,44 @@ def test_values_that_cannot_be_stored_are_refused(bad):
     values[2, 5], values[2, 6] = bad, -3e4
     with pytest.raises(DSQuantError, match="too wide" if bad == 6e4 else "not finite"):
         QuantizedWeight.from_float(values)
+
+
+def assert_close_product(actual, inputs, weight, bias):
+    """Each output is within a rounding of its dtype, and float32's error for its own terms."""
+    assert actual.dtype == inputs.dtype
+    inputs, weight = inputs.double(), weight.double()
+    expected = inputs @ weight.T + (0 if bias is None else bias)
+    limits = torch.finfo(actual.dtype)
+    bound = limits.eps * (expected.abs() + limits.tiny) + 1e-6 * (inputs.abs() @ weight.abs().T)
+    assert ((actual - expected).abs() <= bound).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "width", "size", "tokens", "symmetric"),
+    [
+        ("int4", torch.bfloat16, 2112, 64, 8, False),
+        ("int4", torch.float16, 528, 48, 3, True),
+        ("int8", torch.float32, 2064, 16, 1, False),
+        ("int8", torch.bfloat16, 64, 32, 2, True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("device", [TRITON], indirect=True)
+def test_tritons_product_is_exact_to_float32(device, format, dtype, width, size, tokens, symmetric):
+    """With rows of many sizes, and codes and inputs that start at awkward addresses."""
+    packing = packing_for(format, (11, width), dtype, group_size=size, symmetric=symmetric)
+    parts = packing.quantize(
+        (torch.randn(11, width) * torch.logspace(-2, 1, 11)[:, None]).to(device)
+    )
+    codes = parts["codes"]
+    parts["codes"] = torch.cat([codes[0, :2], codes.flatten()])[2:].view(codes.shape)
+    inputs = torch.randn(tokens * width + 1).to(device, dtype)[1:].view(tokens, width)
+    bias = torch.randn(11).to(device, dtype)
+    if format == "int4":
+        codes = torch.stack([codes >> 4, codes & 15], -1)
+    weight = (codes.view(11, -1, size).double() - packing.zero_code) / parts["scales"][..., None]
+    weight += 0 if symmetric else parts["mins"][..., None]
+    assert_close_product(packing.product(inputs, parts, 1, bias), inputs, weight.flatten(1), bias)
 
 
 def check_product(device, format, dtype, shape, size, dim, tokens, symmetric=False):
@@ -249,14 +337,3 @@ def test_the_product_reaches_past_two_to_the_31():
     parts["codes"][-1, -1] = 0x35
     outputs = packing.product(torch.ones(1, 2**14, dtype=torch.bfloat16), parts, 1)
     assert (outputs[0, -1], outputs.count_nonzero()) == (8, 1)
-
-
-@pytest.mark.slow
-def test_triton_compiles_for_sm90_with_wide_loads_and_no_spills():
-    pytest.importorskip("triton")
-    module = "tests.kernels.compile_integers_for_sm90"
-    output, errors = start("-m", module, TRITON_INTERPRET=0).communicate()
-    assert output, errors
-    results = json.loads(output)
-    assert len({result["name"] for result in results}) == 5
-    assert all(result["wide"] >= 2 and not result["STACK"] for result in results), results

@@ -1,6 +1,8 @@
 """LoRA over quantized weights in the recipe."""
 
+import json
 import shutil
+import tarfile
 from unittest import mock
 
 import peft
@@ -94,6 +96,31 @@ def test_a_resume_needs_the_same_frozen_weights(ranks, tmp_path, short, base_fol
         edited(engine, tmp_path, "32}", "8}"), packed
     )
     assert error(engine, packed) is None
+
+
+@pytest.mark.parametrize("config", ["fsdp2.yaml", "zero3.json"])
+def test_a_run_on_deepspeeds_int8_codes_resumes_with_them(ranks, tmp_path, config):
+    """The fixture holds runs saved before INT8 had other codes, and the steps that came next."""
+    with tarfile.open(ROOT / "tests/fixtures/lora_int8_runs_v1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    engine = with_flag(tmp_path / config)
+    old, new = engine[1].with_suffix(""), tmp_path / "new"
+    common = ("--model", tmp_path / "base", "--data", tmp_path / "text.txt", "--sequence-length", 4)
+
+    def train(engine, output, steps, *more):
+        return error_of(ranks, *engine, *common, "--output", output, "--steps", steps, *more)
+
+    def checksum(run, step):
+        manifest = json.loads((run / f"checkpoints/step-{step}/recipe.json").read_text())
+        return manifest["settings"]["the frozen weights"]
+
+    expected = [loss for _, loss in losses(old)]
+    for steps in (2, 3):  # from the old checkpoint, and then from one of today's
+        assert train(engine, old, steps, "--resume") is None
+    assert [loss for _, loss in losses(old)] == pytest.approx(expected, abs=0.01)
+    assert train(engine, new, 1) is None
+    assert train(engine, new, 2, "--resume") is None
+    assert checksum(old, 3) == checksum(old, 1) != checksum(new, 2)
 
 
 def test_other_formats_and_models(ranks, tmp_path, short, model_folder):

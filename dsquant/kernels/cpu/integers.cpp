@@ -73,15 +73,28 @@ struct Grid {
 
   INLINE Grid of_lane(int lane) const { return {repeated(scale[lane]), repeated(low[lane]), zero}; }
 
-  INLINE Ints encode(Floats values) const {
+  INLINE Ints code_at(Floats scaled) const {
     constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    const Floats scaled = rounded(rounded(values - low) * scale);
     const Floats clamped = lesser(greater(scaled, repeated(-zero)), repeated(kTop - zero));
     return to_bits(clamped + kShifter) - (to_bits(kShifter) - zero);
   }
 
   INLINE Floats decode(Ints codes) const {
     return rounded(rounded(__builtin_convertvector(codes - zero, Floats) / scale) + low);
+  }
+
+  INLINE Ints encode(Floats values, bool nearest) const {
+    if (!nearest) return code_at(rounded(rounded(values - low) * scale));
+    const Ints first = code_at((values - low) * scale);
+    Ints best = first;
+    Floats least_error = absolute(decode(first) - values);
+    for (int offset = -1; offset <= 1; offset += 2) {
+      const Ints candidate = lesser(greater(first + offset, Ints{}), all_lanes(kTop));
+      const Floats error = absolute(decode(candidate) - values);
+      const Ints better = error < least_error;
+      best = better ? candidate : best, least_error = better ? error : least_error;
+    }
+    return best;
   }
 };
 
@@ -142,8 +155,8 @@ struct Bundles {
 };
 
 extern "C" void quantize(const Stored* values, const Stored* lows, const Stored* highs, uint8_t* codes,
-                         Stored* scales, Stored* mins, int64_t outer, int64_t size, int64_t inner,
-                         int threads) {
+                         Stored* scales, Stored* mins, bool nearest, int64_t outer, int64_t size,
+                         int64_t inner, int threads) {
   const Bundles bundles{outer, size, inner};
   bundles.for_each(threads, [=](int64_t group, int count, int64_t element) {
     Floats low{}, high{};
@@ -153,7 +166,7 @@ extern "C" void quantize(const Stored* values, const Stored* lows, const Stored*
     write_some(scales + group, count, grid.scale);
     if (mins) write_some(mins + group, count, grid.low);
     bundles.for_vectors(grid, count, element, [=](const Grid& grid, int64_t at, int64_t left) {
-      write_codes(codes, at, left, grid.encode(read_some(values + at, left)));
+      write_codes(codes, at, left, grid.encode(read_some(values + at, left), nearest));
     });
   });
 }

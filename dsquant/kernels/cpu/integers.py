@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_void_p
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ def _prelude(bits: int, dtype: torch.dtype) -> str:
 @functools.cache
 def codec_library(bits: int, dtype: torch.dtype) -> ctypes.CDLL:
     library = build.load(f'{_prelude(bits, dtype)}#include "integers.cpp"\n')
-    library.quantize.argtypes = [*[c_void_p] * 6, *_SIZES]
+    library.quantize.argtypes = [*[c_void_p] * 6, c_bool, *_SIZES]
     library.dequantize.argtypes = [*[c_void_p] * 4, *_SIZES]
     library.quantize.restype = library.dequantize.restype = None
     return library
@@ -58,8 +58,9 @@ def quantize(
     if _splits_bytes(packing):
         return reference.quantize(packing, values, ranges, out)
     ends = [end.data_ptr() for end in ranges] if ranges else [None, None]
+    sizes = *packing.folded, torch.get_num_threads()
     codec_library(packing.bits, packing.dtype).quantize(
-        values.data_ptr(), *ends, *_addresses(out), *packing.folded, torch.get_num_threads()
+        values.data_ptr(), *ends, *_addresses(out), packing.nearest_codes, *sizes
     )
 
 

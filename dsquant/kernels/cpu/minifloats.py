@@ -62,5 +62,9 @@ def dequantize(codec: BlockCodec, on: Operands) -> None:
     _call("dequantize", codec, on)
 
 
-def multiply(codec: BlockCodec, on: Operands, product: torch.Tensor) -> None:
-    _call("multiply", codec, on, product.data_ptr(), len(product))
+def multiply(codec: BlockCodec, on: Operands, bias: torch.Tensor | None) -> torch.Tensor:
+    assert on.values is not None
+    inputs = on.values.float()
+    product = inputs.new_empty(len(inputs), on.shape(codec)[0])
+    _call("multiply", codec, on._replace(values=inputs), product.data_ptr(), len(product))
+    return (product if bias is None else product + bias).to(on.dtype)

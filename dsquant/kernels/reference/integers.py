@@ -9,6 +9,10 @@ With Q = 2^bits - 1, and every operation rounded to the weight's dtype:
 
 Codes are clamped to [0, Q] and ties go to even. A scale stops at the dtype's largest number, so
 a narrow group uses fewer codes. At 4 bits an even element is the high half of its byte.
+
+A 16-bit float is too coarse to choose among 256 codes in that way. With `packing.nearest_codes`
+the code is computed in float32. Then the one below it, or else the one above, takes its place if
+it decodes nearer to x, since decoding rounds too.
 """
 
 from collections.abc import Iterator
@@ -38,10 +42,32 @@ def _per_group(packing: IntegerPacking, tensor: torch.Tensor, chunk: slice) -> t
     return tensor.view(-1, 1, packing.folded[2])[chunk]
 
 
+def _levels(
+    packing: IntegerPacking, groups: torch.Tensor, scales: torch.Tensor, low: torch.Tensor | float
+) -> torch.Tensor:
+    """The codes less Z, in float32."""
+    ends = -packing.zero_code, packing.top_code - packing.zero_code
+    values = groups.float() if packing.nearest_codes else groups
+    first = ((values - low) * scales).float().clamp(*ends).round()
+    if not packing.nearest_codes:
+        return first
+
+    def error(levels: torch.Tensor) -> torch.Tensor:
+        return (levels.to(packing.dtype) / scales + low - values).abs()
+
+    best, least_error = first, error(first)
+    for offset in (-1, 1):
+        candidate = (first + offset).clamp(*ends)
+        its_error = error(candidate)
+        better = its_error < least_error
+        best, least_error = candidate.where(better, best), its_error.where(better, least_error)
+    return best
+
+
 def quantize(
     packing: IntegerPacking, values: torch.Tensor, ranges: Ranges | None, out: Parts
 ) -> None:
-    top, zero = packing.top_code, packing.zero_code
+    top = packing.top_code
     for chunk in _chunks(packing):
         groups = values.view(packing.folded)[chunk]
         if ranges is None:
@@ -53,12 +79,11 @@ def quantize(
         else:
             low = low + 0.0  # a negative zero becomes zero
             scales = (high - low).abs().reciprocal() * top
-            groups = groups - low
             _per_group(packing, out["mins"], chunk).copy_(low)
         scales = scales.clamp(max=torch.finfo(packing.dtype).max)
         _per_group(packing, out["scales"], chunk).copy_(scales)
-        codes = (groups * scales).float().clamp(-zero, top - zero).round() + zero
-        codes = codes.to(torch.uint8).view(-1)
+        levels = _levels(packing, groups, scales, 0.0 if packing.symmetric else low)
+        codes = (levels + packing.zero_code).to(torch.uint8).view(-1)
         if packing.bits == 4:
             codes = codes[0::2] << 4 | codes[1::2]
         _bytes(packing, out, chunk).copy_(codes)

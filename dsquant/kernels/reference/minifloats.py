@@ -156,14 +156,17 @@ def dequantize(codec: BlockCodec, on: Operands) -> None:
         on.decoded[rows] = (blocks * step).flatten(1)
 
 
-def multiply(codec: BlockCodec, on: Operands, product: Tensor) -> None:
+def multiply(codec: BlockCodec, on: Operands, bias: Tensor | None) -> Tensor:
     """The other backends sum in orders of their own."""
     assert on.values is not None
     assert on.codes is not None
     assert on.scales is not None
+    inputs = on.values.float()
+    product = inputs.new_empty(len(inputs), len(on.codes))
     for rows, global_scale in _chunks(on.codes, on.global_scale):
         codes = on.codes[rows]
-        decoded = on.values.new_empty(len(codes), on.values.shape[1])
+        decoded = inputs.new_empty(len(codes), inputs.shape[1])
         tile = Operands(global_scale.flatten(), codes=codes, scales=on.scales[rows])
         dequantize(codec, tile._replace(decoded=decoded))
-        product[:, rows] = on.values @ decoded.T
+        product[:, rows] = inputs @ decoded.T
+    return (product if bias is None else product + bias).to(on.dtype)

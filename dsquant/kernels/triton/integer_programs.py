@@ -2,13 +2,17 @@
 
 A weight is [outer, SIZE, INNER], and a group is `[i, :, j]`. FORMAT is the constant
 (bits, zero code, SIZE, INNER). The zero code is 0 unless the weight is symmetric.
+A tile of `encode` or `dequantize` is RUNS runs, and a run is RUN neighbours in one group, so that
+a thread loads and inverts a scale once for all of them.
 """
 
 import triton
 import triton.language as tl
 
-from dsquant.kernels.triton.codecs import MAGNITUDE, to_bits, to_float
-from dsquant.kernels.triton.minifloats import load_floats, store_floats
+from dsquant.kernels.triton.codecs import MAGNITUDE, ONE, SIGN, to_bits, to_float
+from dsquant.kernels.triton.floats import load_floats, store_floats, to_bfloat16, widen
+from dsquant.kernels.triton.products import RUN as PRODUCT_RUN
+from dsquant.kernels.triton.products import load_each, load_words
 
 SHIFTER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 TWO_TO_23 = tl.constexpr(0x4B000000)
@@ -18,18 +22,10 @@ TWO_TO_23 = tl.constexpr(0x4B000000)
 def rounded(values: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
     """To the nearest value of the weight's type, as each of PyTorch's operators rounds."""
     if like_ptr.dtype.element_ty == tl.int16:
-        bits = to_bits(values)
-        values = to_float((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000)
+        values = to_float(to_bfloat16(values).to(tl.int32) << 16)
     elif like_ptr.dtype.element_ty == tl.float16:
         values = values.to(tl.float16).to(tl.float32)
     return values
-
-
-@triton.jit
-def group_of(index: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    SIZE: tl.constexpr = FORMAT[2]
-    INNER: tl.constexpr = FORMAT[3]
-    return index // SIZE if INNER == 1 else index // (SIZE * INNER) * INNER + index % INNER
 
 
 @triton.jit
@@ -73,50 +69,96 @@ def measure(
 
 
 @triton.jit
+def find_runs(
+    INNER: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, ACROSS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's runs, and their elements' indices. The last axis follows memory."""
+    run, along = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS), tl.arange(0, RUN)
+    if ACROSS:
+        run, along = run[None, :], along[:, None].to(tl.int64)
+    else:
+        run, along = run[:, None], along[None, :]
+    return run, run // INNER * (RUN * INNER) + run % INNER + along * INNER
+
+
+@triton.jit
+def locate(
+    runs: tl.tensor, FORMAT: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Indices of the tile's groups, elements and bytes, and masks for the elements and bytes."""
+    INNER: tl.constexpr = FORMAT[3]
+    ACROSS: tl.constexpr = INNER > 1 or RUN == 1
+    run, element = find_runs(INNER, RUNS, RUN, ACROSS)
+    group, exists = run // (FORMAT[2] // RUN * INNER) * INNER + run % INNER, run < runs
+    if FORMAT[0] == 8:
+        byte, byte_exists = element, exists
+    elif ACROSS:
+        pair, byte = find_runs((INNER + 1) // 2, RUNS // 2, RUN, ACROSS)
+        byte_exists = pair < runs // 2
+    else:
+        byte, byte_exists = find_runs(1, RUNS, RUN // 2, ACROSS)[1], exists
+    return group, element, byte, exists, byte_exists
+
+
+@triton.jit
+def load_grid(
+    scales_ptr: tl.tensor, mins_ptr: tl.tensor, group: tl.tensor, exists: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each run's scale and minimum. Adding a negative zero changes nothing, and compiles away."""
+    scale = tl.where(exists, load_floats(scales_ptr + group, exists), 1.0)
+    if mins_ptr is None:
+        low = to_float(tl.full(scale.shape, SIGN, tl.int32))
+    else:
+        low = load_floats(mins_ptr + group, exists)
+    return scale, low
+
+
+@triton.jit
+def decode(levels: tl.tensor, scale: tl.tensor, low: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
+    """What `levels`, the codes less the zero code, stand for before the last rounding."""
+    if like_ptr.dtype.element_ty == tl.float32:
+        quotient = tl.div_rn(levels, scale)
+    else:  # in 16 bits this rounds as the quotient does, for every code and every scale
+        quotient = levels * tl.div_rn(1.0, scale)
+    return rounded(quotient, like_ptr) + low
+
+
+@triton.jit
 def encode(
     values_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     mins_ptr: tl.tensor,
-    elements: tl.tensor,
+    runs: tl.int64,
     FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+    NEAREST: tl.constexpr,
 ) -> None:
-    ZERO: tl.constexpr = FORMAT[1]
-    TOP: tl.constexpr = (1 << FORMAT[0]) - 1
-    tile = tl.program_id(0).to(tl.int64)
-    index = tile * TILE + tl.arange(0, TILE)
-    exists, group = index < elements, group_of(index, FORMAT)
-    values = load_floats(values_ptr + index, exists)
-    if mins_ptr is not None:
-        values = rounded(values - load_floats(mins_ptr + group, exists), scales_ptr)
-    scaled = rounded(values * load_floats(scales_ptr + group, exists), scales_ptr)
-    clamped = tl.minimum(tl.maximum(scaled, -1.0 * ZERO), 1.0 * (TOP - ZERO))
-    codes = to_bits(clamped + SHIFTER) + ZERO
-    if FORMAT[0] == 8:
-        tl.store(codes_ptr + index, codes.to(tl.uint8), exists)
+    LEAST: tl.constexpr = -1.0 * FORMAT[1]
+    MOST: tl.constexpr = (1 << FORMAT[0]) - 1.0 - FORMAT[1]
+    group, element, byte, exists, byte_exists = locate(runs, FORMAT, RUNS, RUN)
+    values = load_floats(values_ptr + element, exists)
+    scale, low = load_grid(scales_ptr, mins_ptr, group, exists)
+    if NEAREST:
+        scaled = (values - low) * scale
     else:
-        even, odd = tl.split(tl.reshape(codes & 15, (TILE // 2, 2)))
-        pair = tile * (TILE // 2) + tl.arange(0, TILE // 2)
-        tl.store(codes_ptr + pair, (even << 4 | odd).to(tl.uint8), pair < elements // 2)
-
-
-@triton.jit
-def decode(
-    codes: tl.tensor,
-    index: tl.tensor,
-    exists: tl.tensor,
-    scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    group = group_of(index, FORMAT)
-    scale = tl.where(exists, load_floats(scales_ptr + group, exists), 1.0)
-    level = to_float(codes.to(tl.int32) | TWO_TO_23) - (2.0**23 + FORMAT[1])
-    values = rounded(tl.div_rn(level, scale), scales_ptr)
-    if mins_ptr is not None:
-        values += load_floats(mins_ptr + group, exists)
-    return values
+        scaled = rounded(rounded(values - low, scales_ptr) * scale, scales_ptr)
+    best = tl.minimum(tl.maximum(scaled, LEAST), MOST)
+    if NEAREST:
+        first = best + SHIFTER - SHIFTER
+        best = first
+        least_error = tl.abs(rounded(decode(first, scale, low, scales_ptr), scales_ptr) - values)
+        for offset in tl.static_range(-1, 2, 2):
+            candidate = tl.minimum(tl.maximum(first + offset, LEAST), MOST)
+            error = tl.abs(rounded(decode(candidate, scale, low, scales_ptr), scales_ptr) - values)
+            best = tl.where(error < least_error, candidate, best)
+            least_error = tl.where(error < least_error, error, least_error)
+    codes = to_bits(best + SHIFTER) + FORMAT[1]
+    if FORMAT[0] == 4:
+        even, odd = tl.split(tl.reshape(codes & 15, (byte.shape[0], byte.shape[1], 2)))
+        codes = even << 4 | odd
+    tl.store(codes_ptr + byte, codes.to(tl.uint8), byte_exists)
 
 
 @triton.jit
@@ -125,122 +167,53 @@ def dequantize(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     mins_ptr: tl.tensor,
-    elements: tl.tensor,
+    runs: tl.int64,
     FORMAT: tl.constexpr,
-    TILE: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0).to(tl.int64)
-    index = tile * TILE + tl.arange(0, TILE)
-    exists = index < elements
-    if FORMAT[0] == 8:
-        codes = tl.load(codes_ptr + index, exists, other=0)
-    else:
-        pair = tile * (TILE // 2) + tl.arange(0, TILE // 2)
-        pairs = tl.load(codes_ptr + pair, pair < elements // 2, other=0)
-        codes = tl.interleave(pairs >> 4, pairs & 15)
-    values = decode(codes, index, exists, scales_ptr, mins_ptr, FORMAT)
-    store_floats(values_ptr + index, values, exists)
+    group, element, byte, exists, byte_exists = locate(runs, FORMAT, RUNS, RUN)
+    codes = tl.load(codes_ptr + byte, byte_exists, other=0).to(tl.int32)
+    scale, low = load_grid(scales_ptr, mins_ptr, group, exists)
+    if FORMAT[0] == 4:
+        codes = tl.interleave(codes >> 4, codes & 15)
+    levels = to_float(codes | TWO_TO_23) - (2.0**23 + FORMAT[1])
+    store_floats(values_ptr + element, decode(levels, scale, low, scales_ptr), exists)
 
 
 @triton.jit
-def store_outputs(
-    out_ptr: tl.tensor, bias_ptr: tl.tensor, totals: tl.tensor, output: tl.tensor, count: tl.tensor
-) -> None:
-    if bias_ptr is not None:
-        totals += load_floats(bias_ptr + output, output < count)
-    store_floats(out_ptr + output, totals, output < count)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def multiply_words(
-    inputs_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    words_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
-    tokens: tl.tensor,
-    rows: tl.tensor,
-    exponent: tl.tensor,
-    FORMAT: tl.constexpr,
-    WORDS: tl.constexpr,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """out[token, row] = sum over groups of sum(x * code) / scale + sum(x) * min.
-
-    A row is WORDS words of 32 bits. Inputs are float32 [token, code in its word, word]. A code
-    becomes a float by being masked into the mantissa of 2^23, which is cheaper than converting it.
-    `exponent` is TWO_TO_23: as an argument, it shares one instruction with the mask.
-    A block's tokens are neighbouring programs, so that they find its codes in the cache.
-    """
-    BITS: tl.constexpr = FORMAT[0]
-    PER_WORD: tl.constexpr = 32 // BITS
-    GROUP_WORDS: tl.constexpr = FORMAT[2] // PER_WORD
-    RUN: tl.constexpr = 1 if GROUP_WORDS % 2 else 2 if GROUP_WORDS % 4 else 4  # words of one scale
-    token, block = tl.program_id(0) % tokens, tl.program_id(0) // tokens
-    output = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row = tl.minimum(output, rows - 1)[:, None]
-    inputs_ptr += token * (PER_WORD * WORDS)
-    totals = tl.zeros((ROWS, WIDTH // RUN), tl.float32)
-    for start in range(0, WORDS, WIDTH):
-        word = start + tl.arange(0, WIDTH)[None, :]
-        words = tl.load(words_ptr + row * WORDS + word, word < WORDS, other=0)
-        sums, input_sums = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((1, WIDTH), tl.float32)
-        for code in tl.static_range(PER_WORD):
-            inputs = tl.load(inputs_ptr + code * WORDS + word, word < WORDS, other=0.0)
-            input_sums += inputs
-            sums += code_times(words, inputs, exponent, BITS * (code ^ (BITS == 4)), BITS)
-        first = start + tl.arange(0, WIDTH // RUN)[None, :] * RUN
-        group, exists = row * (WORDS // GROUP_WORDS) + first // GROUP_WORDS, first < WORDS
-        step = 1.0 / tl.where(exists, load_floats(scales_ptr + group, exists), 1.0)
-        low = step * -FORMAT[1] if mins_ptr is None else load_floats(mins_ptr + group, exists)
-        totals += tl.sum(tl.reshape(sums, (ROWS, WIDTH // RUN, RUN)), 2) * step
-        totals += tl.sum(tl.reshape(input_sums, (1, WIDTH // RUN, RUN)), 2) * low
-    store_outputs(out_ptr + token * rows, bias_ptr, tl.sum(totals, 1), output, rows)
-
-
-@triton.jit
-def code_times(
-    words: tl.tensor,
-    inputs: tl.tensor,
-    exponent: tl.tensor,
-    FIRST: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tl.tensor:
-    """The code that starts at bit FIRST of each word, times its input."""
-    PLACE: tl.constexpr = FIRST % 16
-    masked = (words >> (FIRST - PLACE)) & (((1 << BITS) - 1) << PLACE)
-    return (to_float(masked | exponent) - 2.0**23) * (inputs * (1.0 / (1 << PLACE)))
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def multiply_decoded(
-    inputs_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
+def decode_runs(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     mins_ptr: tl.tensor,
-    tokens: tl.tensor,
-    outputs: tl.tensor,
+    first: tl.tensor,
+    run: tl.tensor,
     FORMAT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """The same for any layout, decoding in registers. TRANSPOSED weights are [inputs, outputs]."""
-    token, block = tl.program_id(0) % tokens, tl.program_id(0) // tokens
-    output = block.to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
-    totals = tl.zeros((OUTPUTS, WIDTH), tl.float32)
-    for start in range(0, INPUTS, WIDTH):
-        at = start + tl.arange(0, WIDTH)[None, :].to(tl.int64)
-        exists = (output < outputs)[:, None] & (at < INPUTS)
-        index = at * outputs + output[:, None] if TRANSPOSED else output[:, None] * INPUTS + at
-        codes = tl.load(codes_ptr + index // (8 // FORMAT[0]), exists, other=0)
-        if FORMAT[0] == 4:
-            codes = tl.where(index % 2 == 0, codes >> 4, codes & 15)
-        inputs = load_floats(inputs_ptr + token * INPUTS + at, at < INPUTS)
-        totals += decode(codes, index, exists, scales_ptr, mins_ptr, FORMAT) * inputs
-    store_outputs(out_ptr + token * outputs, bias_ptr, tl.sum(totals, 1), output, outputs)
+) -> tuple[tl.tensor, ...]:
+    """For `products`, and not rounded to the weight's dtype.
+
+    Moved to the top of a mantissa, a code reads as 1 + code / 2^bits, which is cheaper than
+    converting it. One multiply-add takes that to the weight.
+    """
+    BITS: tl.constexpr = FORMAT[0]
+    PER_GROUP: tl.constexpr = FORMAT[2] // PRODUCT_RUN
+    WORDS: tl.constexpr = PRODUCT_RUN * BITS // 32
+    words = load_words(codes_ptr + first * (WORDS * 4), run, None, WORDS)
+    first_group, group = first // PER_GROUP, (run.to(tl.uint32) // PER_GROUP).to(tl.int32)
+    span = (1 << BITS) / widen(load_each(scales_ptr + first_group, group))
+    if mins_ptr is None:
+        offset = span * -1.5
+    else:
+        offset = widen(load_each(mins_ptr + first_group, group)) - span
+    # The compiler cannot know that this is ONE, so it masks and merges in one instruction.
+    one, weights = ONE | (first >> 63).to(tl.int32), ()
+    for at in tl.static_range(PRODUCT_RUN):
+        word = words[at * BITS // 32]
+        moved = shifted(word, 23 - BITS - (at ^ (BITS == 4)) * BITS % 32)
+        weights += (to_float(moved & ((1 << BITS) - 1 << 23 - BITS) | one) * span + offset,)
+    return weights
+
+
+@triton.jit
+def shifted(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    return words << LEFT if LEFT >= 0 else words >> -LEFT

@@ -9,26 +9,37 @@ import triton.language as tl
 
 from dsquant.kernels import minifloats
 from dsquant.kernels.minifloats import Scaling
-from dsquant.kernels.triton.codecs import MAGNITUDE, NAN, to_bits, to_float
+from dsquant.kernels.triton.codecs import MAGNITUDE, NAN, SIGN, to_bits, to_float
+from dsquant.kernels.triton.products import RUN, half_to_float, load_each, load_words
 
 INFINITY = tl.constexpr(0x7F800000)
 SCALE_FLOOR = tl.constexpr(minifloats.SCALE_FLOOR)
 QUEST_FACTOR = tl.constexpr(minifloats.QUEST_FACTOR)
 MX, QUEST, NV = (tl.constexpr(int(kind)) for kind in (Scaling.MX, Scaling.QUEST, Scaling.NV))
 E4M3 = tl.constexpr(tuple(minifloats.E4M3))
+RUN_FACTOR = 2.0**14  # the exponent biases of float16 and E2M1 differ by 14
 
 
 @triton.jit
-def encode(values: tl.tensor, KIND: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
-    """KIND is (bits, mantissa bits, least exponent, largest value)."""
+def encode(
+    values: tl.tensor, KIND: tl.constexpr, EVEN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The nearest codes and their values. KIND is (bits, mantissa bits, least exponent, largest).
+
+    Adding a power of two whose last bit is the gap between codes makes the hardware round.
+    """
+    DROPPED: tl.constexpr = 23 - KIND[1]
+    LEAST: tl.constexpr = (127 + KIND[2]) << 23
     largest = to_bits(tl.full([1, 1], KIND[3], tl.float32))
     magnitude = tl.minimum(to_bits(values) & MAGNITUDE, largest)
-    octave = (magnitude >> 23) - (127 + KIND[2])
-    dropped = tl.minimum(tl.maximum(-octave, 0) + (23 - KIND[1]), 25)
-    significand = magnitude & 0x7FFFFF | 0x800000
-    half = (tl.full([1, 1], 1, tl.int32) << (dropped - 1)) - 1 + ((significand >> dropped) & EVEN)
-    code = ((significand + half) >> dropped) + (tl.maximum(octave, 0) << KIND[1])
-    return code | ((to_bits(values) >> 31) & (1 << (KIND[0] - 1)))
+    if not EVEN:  # a tie moves toward zero, and nothing else reaches or crosses one
+        magnitude = tl.maximum(magnitude - 1, 0) | 1
+    octave = tl.maximum(magnitude & INFINITY, LEAST)
+    shifter = to_float(octave + (DROPPED << 23))
+    shifted, sign = to_float(magnitude) + shifter, to_bits(values) & SIGN
+    code = to_bits(shifted) - to_bits(shifter) + ((octave - LEAST) >> DROPPED)
+    code |= (sign >> 31) & (1 << (KIND[0] - 1))
+    return code, to_float(to_bits(shifted - shifter) | sign)
 
 
 @triton.jit
@@ -39,41 +50,6 @@ def decode(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND[0] == 8:
         bits = tl.where(magnitude == 0x7F, NAN, bits)
     return to_float(bits | ((codes ^ magnitude) << (32 - KIND[0])))
-
-
-@triton.jit
-def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """bfloat16 arrives as int16."""
-    values = tl.load(pointers, mask, other=0)
-    if values.dtype == tl.int16:
-        values = to_float(values.to(tl.int32) << 16)
-    return values.to(tl.float32)
-
-
-@triton.jit
-def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    if pointers.dtype.element_ty == tl.int16:
-        bits = tl.minimum(to_bits(values) & MAGNITUDE, NAN)  # a NaN's payload could carry
-        values = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16) | ((to_bits(values) >> 16) & 0x8000)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
-
-
-@triton.jit
-def load_rotated(
-    values_ptr: tl.tensor,
-    rotation_ptr: tl.tensor,
-    elements: tl.tensor,
-    TILE: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tensor:
-    """Term by term, since tl.dot sums in an order of its own."""
-    start = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE // SIZE)[:, None] * SIZE
-    row_ptr = rotation_ptr + tl.arange(0, SIZE)[None, :]
-    total = load_floats(values_ptr + start, start < elements) * tl.load(row_ptr)
-    for index in tl.static_range(1, SIZE):
-        term = load_floats(values_ptr + start + index, start < elements)
-        total += term * tl.load(row_ptr + index * SIZE)
-    return total
 
 
 @triton.jit
@@ -97,7 +73,7 @@ def find_scale_bytes(
         size = to_float(tl.max(to_bits(blocks) & MAGNITUDE, 1, keep_dims=True))
     if RULE[0] == NV:
         largest = tl.full(size.shape, KIND[3], tl.float32)
-        found = encode(tl.div_rn(global_scale * size, largest), E4M3, 1)
+        found = encode(tl.div_rn(global_scale * size, largest), E4M3, 1)[0]
     elif RULE[0] == MX:
         found = tl.where(size == 0, 127, tl.maximum((to_bits(size) >> 23) - RULE[1], RULE[2]))
     else:
@@ -126,8 +102,8 @@ def round_blocks(
     """The scaled values, their codes, and what those decode to."""
     scale = scale_of(scale_bytes, RULE)
     scaled = tl.where(scale > 0, blocks * tl.div_rn(global_scale, scale), 0.0)
-    codes = encode(scaled, KIND, EVEN)
-    return scaled, codes, decode(codes, KIND) * tl.div_rn(scale, global_scale)
+    codes, nearest = encode(scaled, KIND, EVEN)
+    return scaled, codes, nearest * tl.div_rn(scale, global_scale)
 
 
 @triton.jit
@@ -147,3 +123,29 @@ def load_decoded(
         codes = tl.join(codes & 15, codes >> 4).reshape(number.shape[0], BLOCK)
     scale = scale_of(tl.load(scales_ptr + number, present, other=0).to(tl.int32), RULE)
     return decode(codes, KIND) * tl.div_rn(scale, global_scale)
+
+
+@triton.jit
+def decode_runs(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    mins_ptr: None,
+    first: tl.tensor,
+    run: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """For `products`: value * S / RUN_FACTOR. FORMAT is RULE and then the block's size.
+
+    A code's bits, moved into a float16, read as its value over RUN_FACTOR, subnormal or not.
+    Elements 0 to 3 of a word go with 4 to 7, a pair at a time.
+    """
+    PER_BLOCK: tl.constexpr = FORMAT[5] // RUN
+    words = load_words(codes_ptr + first * (RUN // 2), run, None, RUN // 8)
+    block = (run.to(tl.uint32) // PER_BLOCK).to(tl.int32)
+    scale = scale_of(load_each(scales_ptr + first // PER_BLOCK, block).to(tl.int32), FORMAT)
+    weights = ()
+    for at in tl.static_range(RUN):
+        on_top = words[at // 8] << (12 - at % 4 * 4)
+        pair = (on_top & -0x7FFF8000) | ((on_top >> 3) & 0x0E000E00)
+        weights += (half_to_float(pair, at % 8 // 4) * scale,)
+    return weights

@@ -1,39 +1,48 @@
 """The Triton programs of MXFP4, NVFP4 and MXFP8. Each takes a tile of BLOCKS blocks at a time."""
 
-import contextlib
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from dsquant.kernels import triton as backend
 from dsquant.kernels.minifloats import BlockCodec, Operands
+from dsquant.kernels.triton import OPTIONS, _on, products, rotations
+from dsquant.kernels.triton.floats import as_argument, load_floats, store_floats
 from dsquant.kernels.triton.minifloat_codecs import (
+    RUN_FACTOR,
+    decode_runs,
     find_scale_bytes,
     load_decoded,
-    load_floats,
-    load_rotated,
     round_blocks,
-    store_floats,
     sum_halves,
 )
+from dsquant.kernels.triton.rotations import load_rotated
+
+_TILE_ELEMENTS = 2048
+_SIZES = ["blocks", "blocks_per_row"]
 
 
 @triton.jit
 def find_blocks(
     global_scale_ptr: tl.tensor,
     blocks: tl.tensor,
-    blocks_per_scale: tl.tensor,
+    blocks_per_row: tl.tensor,
+    BY_ROW: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each block's number, whether it exists, and its global scale."""
-    number = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    present = number < blocks
-    return number, present, tl.load(global_scale_ptr + number // blocks_per_scale, present, other=1)
-
-
-_SIZES = ["blocks", "blocks_per_scale", "blocks_per_row"]
+    first, slot = tl.program_id(0).to(tl.int64) * BLOCKS, tl.arange(0, BLOCKS)[:, None]
+    present = slot < tl.minimum(blocks - first, BLOCKS).to(tl.int32)
+    if BY_ROW:  # only the program's first block needs a division in 64 bits
+        row = first // blocks_per_row
+        later = (slot + (first - row * blocks_per_row)).to(tl.uint32) // blocks_per_row.to(
+            tl.uint32
+        )
+        global_scale = tl.load(global_scale_ptr + row + later, present, other=1)
+    else:
+        global_scale = tl.load(global_scale_ptr)
+    return first + slot, present, global_scale
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -47,8 +56,8 @@ def quantize_tile(
     decoded_ptr: tl.tensor,
     unclipped_ptr: tl.tensor,
     blocks: tl.int64,
-    blocks_per_scale: tl.int64,
     blocks_per_row: tl.int64,
+    BY_ROW: tl.constexpr,
     KIND: tl.constexpr,
     RULE: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -58,7 +67,9 @@ def quantize_tile(
     BELOW: tl.constexpr,
     ABOVE: tl.constexpr,
 ) -> None:
-    number, present, global_scale = find_blocks(global_scale_ptr, blocks, blocks_per_scale, BLOCKS)
+    number, present, global_scale = find_blocks(
+        global_scale_ptr, blocks, blocks_per_row, BY_ROW, BLOCKS
+    )
     lane = tl.arange(0, BLOCK)[None, :]
     element = number * BLOCK + lane
     if rotation_ptr is None:
@@ -97,103 +108,57 @@ def quantize_tile(
         tl.store(unclipped_ptr + element, (tl.abs(scaled) < KIND[3]).to(tl.uint8), present)
 
 
-@triton.jit(do_not_specialize=_SIZES[:2])
+@triton.jit(do_not_specialize=_SIZES)
 def dequantize_tile(
     global_scale_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     decoded_ptr: tl.tensor,
     blocks: tl.int64,
-    blocks_per_scale: tl.int64,
+    blocks_per_row: tl.int64,
+    BY_ROW: tl.constexpr,
     KIND: tl.constexpr,
     RULE: tl.constexpr,
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    number, present, global_scale = find_blocks(global_scale_ptr, blocks, blocks_per_scale, BLOCKS)
+    number, present, global_scale = find_blocks(
+        global_scale_ptr, blocks, blocks_per_row, BY_ROW, BLOCKS
+    )
     decoded = load_decoded(codes_ptr, scales_ptr, number, present, global_scale, KIND, RULE, BLOCK)
     store_floats(decoded_ptr + number * BLOCK + tl.arange(0, BLOCK)[None, :], decoded, present)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def multiply_rows(
-    global_scale_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    product_ptr: tl.tensor,
-    blocks: tl.int64,
-    blocks_per_scale: tl.int64,
-    blocks_per_row: tl.int64,
-    KIND: tl.constexpr,
-    RULE: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """ROWS rows of the weight times one token."""
-    ALONG: tl.constexpr = BLOCKS // ROWS
-    token, rows = tl.program_id(1).to(tl.int64), blocks // blocks_per_row
-    first_row, slot = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, BLOCKS)[:, None]
-    row = first_row + slot // ALONG
-    scale_index = row * blocks_per_row // blocks_per_scale
-    global_scale = tl.load(global_scale_ptr + scale_index, row < rows, other=1)
-    totals = tl.zeros([BLOCKS, BLOCK], tl.float32)
-    done = token * 0
-    while done < blocks_per_row:
-        in_row = done + slot % ALONG
-        number, present = row * blocks_per_row + in_row, (row < rows) & (in_row < blocks_per_row)
-        weight = load_decoded(
-            codes_ptr, scales_ptr, number, present, global_scale, KIND, RULE, BLOCK
-        )
-        element = (token * blocks_per_row + in_row) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        totals += weight * tl.load(values_ptr + element, present, other=0)
-        done += ALONG
-    written = first_row + tl.arange(0, ROWS)
-    sums = tl.sum(totals.reshape(ROWS, ALONG * BLOCK), 1)
-    tl.store(product_ptr + token * rows + written, sums, written < rows)
-
-
-_PRODUCT_ROWS = 8
-_AS_BITS = {torch.bfloat16: torch.int16, torch.bool: torch.uint8}
-
-
-def arguments(
-    program: Any, codec: BlockCodec, on: Operands, product: torch.Tensor | None = None
-) -> dict[str, Any]:
+def arguments(program: Any, codec: BlockCodec, on: Operands) -> dict[str, Any]:
     """Those that `program` takes, by name."""
     rows, cols = on.shape(codec)
     blocks = rows * cols // codec.block
-    named: dict[str, Any] = {
-        f"{name}_ptr": None if part is None else part.view(_AS_BITS.get(part.dtype, part.dtype))
-        for name, part in on._asdict().items()
-    }
+    named = {f"{name}_ptr": as_argument(part) for name, part in on._asdict().items()}
+    tile = _TILE_ELEMENTS if on.rotation is None else rotations.tile_elements(len(on.rotation))
     named.update(
-        product_ptr=product,
         blocks=blocks,
-        blocks_per_scale=blocks // len(on.global_scale),
         blocks_per_row=blocks // rows,
+        BY_ROW=len(on.global_scale) > 1,
         KIND=tuple(codec.element),
-        RULE=(int(codec.scaling), codec.headroom, *codec.scale_bytes),
+        RULE=_rule(codec),
+        BLOCKS=max(1, tile // codec.block),
+        BLOCK=codec.block,
         ROTATION=0 if on.rotation is None else len(on.rotation),
         EVEN=int(codec.ties_to_even),
-        ROWS=_PRODUCT_ROWS,
         BELOW=codec.below,
         ABOVE=codec.above,
-        **backend.tile_constants(codec.block),
     )
     return {name: named[name] for name in program.arg_names}
 
 
-def _launch(
-    program: Any, codec: BlockCodec, on: Operands, product: torch.Tensor | None = None
-) -> None:
-    named, device = arguments(program, codec, on, product), on.global_scale.device
-    grid: tuple[int, ...] = (triton.cdiv(named["blocks"], named["BLOCKS"]),)
-    if product is not None:
-        grid = (triton.cdiv(product.shape[1], _PRODUCT_ROWS), len(product))
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        program[grid](**named, **backend.OPTIONS)
+def _rule(codec: BlockCodec) -> tuple[int, ...]:
+    return int(codec.scaling), codec.headroom, *codec.scale_bytes
+
+
+def _launch(program: Any, codec: BlockCodec, on: Operands) -> None:
+    named = arguments(program, codec, on)
+    with _on(on.global_scale.device):
+        program[(-(-named["blocks"] // named["BLOCKS"]),)](**named, **OPTIONS)
 
 
 def quantize(codec: BlockCodec, on: Operands) -> None:
@@ -204,5 +169,9 @@ def dequantize(codec: BlockCodec, on: Operands) -> None:
     _launch(dequantize_tile, codec, on)
 
 
-def multiply(codec: BlockCodec, on: Operands, product: torch.Tensor) -> None:
-    _launch(multiply_rows, codec, on, product)
+def multiply(codec: BlockCodec, on: Operands, bias: torch.Tensor | None) -> torch.Tensor:
+    assert on.values is not None
+    assert on.codes is not None
+    assert on.scales is not None
+    format = {"DECODE": decode_runs, "FORMAT": (*_rule(codec), codec.block), "FACTOR": RUN_FACTOR}
+    return products.multiply(on.values, bias, on.codes, on.scales, None, on.global_scale, **format)
