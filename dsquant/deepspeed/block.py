@@ -78,8 +78,8 @@ def _translate(values: Any, where: str) -> WeightSettings:
     for key in _mapping(values, where):
         refuse_near_miss(key, _DeepSpeedSettings.model_fields, where)
     theirs = parse(_DeepSpeedSettings, values, where)
-    options = theirs.model_dump(exclude={"num_bits"})
-    return WeightSettings(format=f"int{theirs.num_bits}", deepspeed_codes=True, **options)
+    options = theirs.model_dump(exclude={"num_bits"}) | {"deepspeed_codes": True}
+    return WeightSettings(format=f"int{theirs.num_bits}", **options)
 
 
 def _mapping(value: Any, where: str) -> Mapping[str, Any]:

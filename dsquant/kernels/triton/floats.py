@@ -48,7 +48,7 @@ def store_floats(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> Non
 
 
 @triton.jit
-def unstack(values: tl.tensor) -> tuple[tl.tensor, ...]:
+def unstack(values: tl.tensor) -> tl.tuple:
     """The slices along the last axis, whose size is a power of two."""
     if values.shape[-1] == 2:
         slices = tl.split(values)

@@ -206,7 +206,8 @@ def decode_runs(
     else:
         offset = widen(load_each(mins_ptr + first_group, group)) - span
     # The compiler cannot know that this is ONE, so it masks and merges in one instruction.
-    one, weights = ONE | (first >> 63).to(tl.int32), ()
+    one = ONE | (first >> 63).to(tl.int32)
+    weights: tl.tuple = ()
     for at in tl.static_range(PRODUCT_RUN):
         word = words[at * BITS // 32]
         moved = shifted(word, 23 - BITS - (at ^ (BITS == 4)) * BITS % 32)

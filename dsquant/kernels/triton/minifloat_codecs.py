@@ -143,7 +143,7 @@ def decode_runs(
     words = load_words(codes_ptr + first * (RUN // 2), run, None, RUN // 8)
     block = (run.to(tl.uint32) // PER_BLOCK).to(tl.int32)
     scale = scale_of(load_each(scales_ptr + first // PER_BLOCK, block).to(tl.int32), FORMAT)
-    weights = ()
+    weights: tl.tuple = ()
     for at in tl.static_range(RUN):
         on_top = words[at // 8] << (12 - at % 4 * 4)
         pair = (on_top & -0x7FFF8000) | ((on_top >> 3) & 0x0E000E00)

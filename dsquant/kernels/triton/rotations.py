@@ -16,7 +16,7 @@ THREADS, _PER_THREAD = tl.constexpr(128), tl.constexpr(32)
 
 
 def tile_elements(size: int) -> int:
-    return THREADS.value * min(size, _PER_THREAD.value)
+    return int(THREADS.value * min(size, _PER_THREAD.value))
 
 
 @triton.jit
