@@ -111,7 +111,7 @@ class _InFlight:
     def finish_in_background(self) -> None:
         self.join()
         if self._unfinished:
-            self._background = swap_checksums.in_background(self._finish)
+            self._background = swap_checksums.wait_in_background(lambda: self._finish(ahead=True))
 
     def join(self) -> None:
         """The handle is for one thread at a time."""
@@ -122,14 +122,14 @@ class _InFlight:
     def drain(self) -> tuple[list[_Transfer], SwapError | None]:
         """After this no thread touches their buffers."""
         self.join()
-        self._finish()
+        self._finish(ahead=False)
         transfers, error, self.transfers, self._error = self.transfers, self._error, [], None
         for transfer in transfers:
             if transfer.checksum:
                 transfer.checksum.digests()
         return transfers, error
 
-    def _finish(self) -> None:
+    def _finish(self, ahead: bool) -> None:
         if not self._unfinished:
             return
         transfers, self._unfinished = self.transfers[-self._unfinished :], 0
@@ -141,7 +141,7 @@ class _InFlight:
             self._error = self._error or next(named, transfers[0]).failed(reason)
             return
         for transfer in transfers:
-            transfer.checksum = transfer.checksum or Checksum(transfer.buffer)
+            transfer.checksum = transfer.checksum or Checksum(transfer.buffer, ahead)
 
 
 class CheckedHandle:
@@ -170,7 +170,7 @@ class CheckedHandle:
 
     def async_pwrite(self, buffer: torch.Tensor, path: str | Path, offset: int = 0) -> int:
         transfer = self._submit("write", self._handle.async_pwrite, buffer, str(path), offset)
-        transfer.checksum = Checksum(buffer)
+        transfer.checksum = Checksum(buffer, ahead=True)
         swap_checksums.note_write(transfer.path, offset, transfer.checksum)
         return 0
 

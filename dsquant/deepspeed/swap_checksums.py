@@ -19,23 +19,35 @@ from dsquant.errors import SwapError
 Result = TypeVar("Result")
 
 _PIECE_BYTES = 2**22  # each has its own hash, so that threads share a large buffer
-_THREADS = 8
+_MOST_THREADS = 8
 
 
 class Checksum:
-    """Worked out in the background. The buffer must stay as it is until `digests` has returned."""
+    """The buffer must stay as it is until `digests` has returned.
 
-    def __init__(self, buffer: torch.Tensor) -> None:
+    `ahead` says that the caller has other work meanwhile. Otherwise a small buffer is hashed sooner
+    than a thread wakes.
+    """
+
+    def __init__(self, buffer: torch.Tensor, ahead: bool) -> None:
         self.size = buffer.nbytes
-        self._pieces: list[Future[int]] = []
-        for piece in buffer.detach().reshape(-1).view(torch.uint8).split(_PIECE_BYTES):
-            if piece.is_cpu:
-                self._pieces.append(in_background(_hash, piece.numpy()))
-            else:  # under GDS. Copied here, behind the work of the caller's stream
-                self._pieces.append(_at_once(_hash, piece.cpu().numpy()))
+        self._digests: list[int] = []
+        self._left: list[tuple[Any, Future[int] | None]] = []
+        pieces = buffer.detach().reshape(-1).view(torch.uint8).split(_PIECE_BYTES)
+        if not buffer.is_cpu:  # under GDS. Copied here, behind the work of the caller's stream
+            self._digests = [_hash(piece.cpu().numpy()) for piece in pieces]
+            return
+        shared = ahead or len(pieces) > 2
+        for data in (piece.numpy() for piece in pieces):
+            self._left.append((data, _submit("hash", _hash, data) if shared else None))
 
     def digests(self) -> list[int]:
-        return [piece.result() for piece in self._pieces]
+        """The caller hashes, from the end, what no thread has begun."""
+        while self._left:
+            data, task = self._left[-1]
+            self._digests.insert(0, task.result() if task and not task.cancel() else _hash(data))
+            self._left.pop()
+        return self._digests
 
 
 _written: dict[tuple[str, int], Checksum] = {}  # by path and offset
@@ -80,20 +92,19 @@ def _hash(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data)  # which releases the GIL
 
 
-def in_background(function: Callable[..., Result], *args: Any) -> Future[Result]:
+def wait_in_background(wait: Callable[[], None]) -> Future[None] | None:
+    return _submit("wait", wait)
+
+
+def _submit(job: str, function: Callable[..., Result], *args: Any) -> Future[Result] | None:
     try:
-        return _threads(os.getpid()).submit(function, *args)
+        return _threads(job, os.getpid()).submit(function, *args)
     except RuntimeError:  # Python is exiting, and an exit handler still uses the model
-        return _at_once(function, *args)
-
-
-def _at_once(function: Callable[..., Result], *args: Any) -> Future[Result]:
-    done: Future[Result] = Future()
-    done.set_result(function(*args))
-    return done
+        return None
 
 
 @functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's."""
-    return ThreadPoolExecutor(_THREADS, "dsquant-checksum")
+def _threads(job: str, process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's. Those that hash leave the caller a core."""
+    cores = len(os.sched_getaffinity(0)) - 1 if job == "hash" else _MOST_THREADS
+    return ThreadPoolExecutor(max(1, min(cores, _MOST_THREADS)), f"dsquant-{job}")
