@@ -70,7 +70,11 @@ def _in_float32(name: str) -> Any:
         skeleton.refuse_remote_attention(config, name)
         try:
             return transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, weights_only=True
+                name,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                weights_only=True,
+                use_kernels=False,  # on a GPU, the default would fetch code from the hub and run it
             )
         except pickle.UnpicklingError:
             raise ValueError("its weights are damaged, or a pickle that could run code") from None
