@@ -5,7 +5,6 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.ranks import pools
-from tests.simulated_gpu.ranks import gpu_pools
 from tests.support import TRITON
 
 if not torch.cuda.is_available():
@@ -56,6 +55,8 @@ def gpu_ranks():
 
     `gpu_ranks()` has two simulated GPUs, or all the cards.
     """
+    from tests.simulated_gpu.ranks import gpu_pools  # which imports triton
+
     yield from gpu_pools()
 
 
