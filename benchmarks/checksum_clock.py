@@ -35,9 +35,9 @@ class ChecksumClock:
     def _count_waiting(self, name: str) -> None:
         method = getattr(swap_checksums.Checksum, name)
 
-        def timed(*args: Any) -> Any:
+        def timed(*args: Any, **kwargs: Any) -> Any:
             began = time.perf_counter()
-            result = method(*args)
+            result = method(*args, **kwargs)
             if threading.get_ident() == self._caller:
                 self.waited += time.perf_counter() - began
             return result
