@@ -124,7 +124,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
             _, (buffer,) = super()._allocate_and_return_buffers_for_swap_in([param])
         else:
             size = self._io_aligned_numel(numel)
-            if torch.cuda.is_available():
+            if get_accelerator().device_name() != "cpu":
                 buffer = torch.empty(size, dtype=self.dtype, device="cpu", pin_memory=True)
             else:  # the op then reads through a locked buffer of its own
                 buffer = self.spares.empty(size, self.dtype)
@@ -287,10 +287,13 @@ def _error_of_any_rank(own: SwapError | None, group: Any) -> SwapError | None:
 
 
 def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
-    """A lone CPU rank "gathers" a view of the swap buffer, and others' reads would change it."""
+    """A lone rank can "gather" a view of the swap buffer, and others' reads would change it."""
     handle = original(params)
     for param in params:
         if is_swapped(param) and param.data_ptr() == param.ds_tensor.data_ptr():
+            if not param.is_cpu:  # under GDS the buffers are on the GPU
+                param.data = param.data.clone()
+                continue
             # A swapper made before dsquant.deepspeed was imported has no spares.
             spares = getattr(param.nvme_swapper, "spares", None) or Recycler()
             spare = spares.empty(param.numel(), param.dtype)
