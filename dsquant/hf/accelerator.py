@@ -10,7 +10,7 @@ import wrapt
 
 from dsquant import log
 from dsquant.config import read_config, refuse_near_miss
-from dsquant.hf import launch_config
+from dsquant.hf import launch_config, packed_broadcast
 from dsquant.optim import flattened, standin
 from dsquant.optim.base import QuantizedOptimizer
 
@@ -20,6 +20,11 @@ Method = Callable[..., Any]
 def install(accelerate: Any) -> None:
     wrapt.wrap_function_wrapper(accelerate.Accelerator, "prepare", _prepare)
     wrapt.wrap_function_wrapper(accelerate.utils.deepspeed.HfDeepSpeedConfig, "__init__", _read)
+    wrapt.wrap_function_wrapper(
+        accelerate.utils.fsdp_utils,
+        "fsdp2_load_full_state_dict",
+        packed_broadcast.load_full_state_dict,
+    )
 
 
 def quantize_every_optimizer(accelerate: Any, bits: int) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels.packing import Packing
+from dsquant.optim.placement import distribute_like
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.carrier import adapt_class, layout_of, to_carrier
 from dsquant.weights.selection import stored_weight
@@ -109,9 +110,7 @@ def _packed_shard(given: Any, packing: Packing, key: str) -> Any:
     """For a DTensor. An empty shard may come without its other dimensions."""
     local = given.to_local() if packing.shape[0] else given.to_local().reshape(packing.shape)
     shard = _as_packed(local, packing, key, any_packing=True).to(given.dtype)
-    return type(given).from_local(
-        shard, given.device_mesh, given.placements, shape=given.shape, stride=given.stride()
-    )
+    return distribute_like(given, shard, tuple(given.shape))
 
 
 def _as_packed(
