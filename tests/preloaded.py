@@ -4,7 +4,7 @@ import gc
 import importlib
 import os
 
-os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", TRITON_INTERPRET="1")
 for name in (
     "dsquant",
     "pytest",

@@ -13,11 +13,10 @@ FSDP2 = {"FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
 
 
 @contextlib.contextmanager
-def launched(bits=None, **environment):
-    """Without a GPU, accelerate would run DDP for FSDP, and assume one rank under DeepSpeed."""
+def started(bits=None, **environment):
+    """As `dsquant.run --bits` starts a script. All that it leaves behind is undone afterwards."""
     import accelerate
-    from accelerate import DistributedType
-    from accelerate.state import AcceleratorState, GradientState, PartialState
+    from accelerate.state import AcceleratorState, GradientState
     from accelerate.utils.deepspeed import HfDeepSpeedConfig
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -25,6 +24,25 @@ def launched(bits=None, **environment):
     from dsquant.hf.accelerator import quantize_every_optimizer
 
     internals.skip_shared_memory_op()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, environment))
+        if bits:
+            owners = {"prepare_optimizer": accelerate.Accelerator, "__init__": HfDeepSpeedConfig}
+            for name, owner in owners.items():
+                stack.enter_context(mock.patch.object(owner, name, vars(owner)[name]))
+            quantize_every_optimizer(accelerate, bits)
+        stack.callback(unset_hf_deepspeed_config)
+        stack.callback(GradientState._reset_state)
+        stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
+        yield
+
+
+@contextlib.contextmanager
+def launched(bits=None, **environment):
+    """Without a GPU, accelerate would run DDP for FSDP, and assume one rank under DeepSpeed."""
+    from accelerate import DistributedType
+    from accelerate.state import AcceleratorState, PartialState
+
     original = AcceleratorState.__init__
 
     def start(state, *args, fsdp_plugin=None, **kwargs):
@@ -33,22 +51,12 @@ def launched(bits=None, **environment):
             state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
             PartialState._shared_state["distributed_type"] = DistributedType.FSDP
 
-    with contextlib.ExitStack() as stack:
-        gloo = ("gloo", DistributedType.MULTI_CPU)
-        for patch in (
-            mock.patch.dict(os.environ, environment, ACCELERATE_TORCH_DEVICE="cpu"),
-            mock.patch.object(PartialState, "_prepare_backend", return_value=gloo),
-            mock.patch.object(AcceleratorState, "__init__", start),
-        ):
-            stack.enter_context(patch)
-        if bits:  # as `dsquant.run --bits` does, and undone afterwards
-            owners = {"prepare_optimizer": accelerate.Accelerator, "__init__": HfDeepSpeedConfig}
-            for name, owner in owners.items():
-                stack.enter_context(mock.patch.object(owner, name, vars(owner)[name]))
-            quantize_every_optimizer(accelerate, bits)
-        stack.callback(unset_hf_deepspeed_config)
-        stack.callback(GradientState._reset_state)
-        stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
+    gloo = ("gloo", DistributedType.MULTI_CPU)
+    with (
+        started(bits, **environment, ACCELERATE_TORCH_DEVICE="cpu"),
+        mock.patch.object(PartialState, "_prepare_backend", return_value=gloo),
+        mock.patch.object(AcceleratorState, "__init__", start),
+    ):
         yield
 
 

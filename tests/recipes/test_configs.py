@@ -1,12 +1,16 @@
 """The recipe under each file in configs/, and under configs as people write them."""
 
+import json
 import shutil
+from unittest import mock
 
 import pytest
 
 from dsquant.config import read_config
 from tests.recipes.commands import configs, error_of, losses, printed_in_rank, summary, with_flag
-from tests.support import ROOT
+from tests.simulated_gpu.device import triton_kernels
+from tests.simulated_gpu.ranks import on_cards
+from tests.support import ROOT, backend
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +40,25 @@ def test_each_engine_trains_and_resumes_without_a_gpu(ranks, tmp_path, short, mo
     check_config(ranks, tmp_path, short, model_folder, ROOT / "configs" / name)
 
 
+def test_fsdp1_offloads_from_the_gpu(gpu_jobs, tmp_path, short, model_folder):
+    config = tmp_path / "fsdp1_adamw8bit.yaml"
+    config.write_text((ROOT / "configs" / config.name).read_text() + "cpu_offload: true\n")
+    check_config(gpu_jobs, tmp_path, short, model_folder, config)
+
+
+@pytest.mark.parametrize("name", ["zero2_adamw8bit_offload.json", "zero3_adamw4bit_offload.json"])
+def test_offload_to_pinned_memory(gpu_jobs, tmp_path, short, model_folder, name):
+    """Copies are asynchronous there, so the host must wait for them."""
+    config, pinned = read_config(ROOT / "configs" / name), {"device": "cpu", "pin_memory": True}
+    zero = config["zero_optimization"]
+    zero.update(offload_optimizer=pinned, overlap_comm=True)
+    if zero["stage"] == 3:
+        zero.update(offload_param=pinned, param_persistence_threshold=100)
+    config.update(bf16={"enabled": True}, gradient_accumulation_steps=2)
+    (tmp_path / name).write_text(json.dumps(config))
+    check_config(gpu_jobs, tmp_path, short, model_folder, tmp_path / name)
+
+
 def check_config(ranks, tmp_path, short, model_folder, config):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     common = (*with_flag(config), "--model", model_folder, *short, "--steps", 5, "--save-every", 3)
@@ -51,6 +74,36 @@ def check_config(ranks, tmp_path, short, model_folder, config):
     # Outside ZeRO, small tensors stay in float32.
     slack = 0.15 if config.name.startswith(("zero1", "zero2", "zero3")) else 0.45
     assert least <= summary(parts)["state_bytes_per_parameter"] < least + slack
+
+
+def printed_through_triton(*arguments):
+    from dsquant.kernels import triton
+
+    # The interpreter takes a tenth of a second for a tile of any size.
+    tile = triton._TILE_ELEMENTS if on_cards() else 16384
+    with triton_kernels(), mock.patch.object(triton, "_TILE_ELEMENTS", tile):
+        with mock.patch.object(triton, "update", wraps=triton.update) as update:
+            printed = printed_in_rank(*arguments)
+        return printed, update.called
+
+
+@pytest.mark.parametrize("name", ["zero2_adamw8bit_bf16.json", "fsdp2_adamw4bit.yaml"])
+def test_the_triton_kernels_train_as_the_others_do(gpu_ranks, tmp_path, short, model_folder, name):
+    common = ("train", *with_flag(ROOT / "configs" / name), "--model", model_folder, *short)
+    common += ("--steps", 4, "--output")
+    for printed, stepped in gpu_ranks().run_script(printed_through_triton, *common, tmp_path / "a"):
+        assert stepped, printed
+    gpu_ranks().run_script(printed_otherwise, *common, tmp_path / "b")
+    actual, expected = summary(tmp_path / "a"), summary(tmp_path / "b")
+    assert actual["held_out_loss"] < actual["held_out_loss_before"] - 0.03
+    tolerance = 2e-3 if on_cards() else 0  # a card's root and quotient are approximate
+    assert actual["held_out_loss"] == pytest.approx(expected["held_out_loss"], abs=tolerance)
+
+
+def printed_otherwise(*arguments):
+    """Through the C++ kernels on the simulated GPU, and the reference on a card."""
+    with backend("reference" if on_cards() else ""):
+        return printed_in_rank(*arguments)
 
 
 def test_no_config_is_where_no_test_looks():

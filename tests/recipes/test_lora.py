@@ -55,7 +55,7 @@ def held_out_loss(base_folder, adapter, short):
 def check_lora(ranks, tmp_path, short, base_folder, config):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     common = (*with_flag(config), "--model", base_folder, *short, "--steps", 5, "--lr", 0.01)
-    held, _ = ranks(2).run(train_and_weigh, *common, "--output", whole, "--save-every", 3)
+    held, *_ = ranks(2).run(train_and_weigh, *common, "--output", whole, "--save-every", 3)
     assert held == (0 if "zero3" in config.name else 9 * 64 * 64 * 4.5 / 8)
     shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-5", "summary.json"))
     shutil.rmtree(parts / "adapter")
@@ -74,8 +74,8 @@ def check_lora(ranks, tmp_path, short, base_folder, config):
 
 
 @pytest.mark.parametrize("config", configs(lora=True), ids=lambda p: p.stem)
-def test_every_config_trains_and_resumes_exactly(ranks, tmp_path, short, base_folder, config):
-    check_lora(ranks, tmp_path, short, base_folder, config)
+def test_every_config_trains_and_resumes_exactly(gpu_jobs, tmp_path, short, base_folder, config):
+    check_lora(gpu_jobs, tmp_path, short, base_folder, config)
 
 
 @pytest.mark.parametrize("engine", [FSDP2, ZERO3], ids=["fsdp2", "zero3"])

@@ -16,7 +16,7 @@ from tests.recipes.commands import (
     summary,
 )
 from tests.recipes.test_lora import check_lora
-from tests.recipes.test_weight_commands import expected_text
+from tests.recipes.test_weight_commands import expected_on_a_gpu
 
 pytestmark = [pytest.mark.slow, needs_nvme]
 
@@ -50,4 +50,4 @@ def test_generating_from_nvme(gpu_jobs, tmp_path, wide_model_folder, path):
     config = swapping_to(tmp_path, path)
     arguments = ("--model", wide_model_folder, "--prompt", "The", "--max-new-tokens", 3)
     printed, *_ = gpu_jobs(2).run(printed_in_rank, "generate", *config, *arguments)
-    assert expected_text(wide_model_folder, "The", 3) in printed
+    assert gpu_jobs(2).run(expected_on_a_gpu, wide_model_folder, "The", 3)[0] in printed

@@ -14,6 +14,7 @@ from dsquant.hf import models
 from dsquant.recipes.quantize import spread
 from tests.hf.support import logits
 from tests.recipes.commands import edited, generation_configs, printed_in_rank
+from tests.simulated_gpu.ranks import own_device
 from tests.support import ROOT, assert_identical
 
 PROMPT = "The class"
@@ -35,12 +36,19 @@ def expected_text(folder, prompt, count, adapter=None, **settings):
     """Greedy decoding by hand."""
     model = dsquant.load_model(folder, **settings)
     if adapter:
-        model = peft.PeftModel.from_pretrained(model, adapter)
+        model = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu")
     tokenizer = models.load_tokenizer(folder)
     tokens = tokenizer(prompt).input_ids
     for _ in range(count):
-        tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+        tokens.append(
+            model(torch.tensor([tokens], device=model.device)).logits[0, -1].argmax().item()
+        )
     return tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
+
+
+def expected_on_a_gpu(*arguments):
+    """Inside a rank. A card rounds otherwise than the CPU, which can change the likeliest token."""
+    return expected_text(*arguments, device=own_device())
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +89,28 @@ def test_quantize_saves_what_load_model_makes(command, tmp_path, model_folder, s
     assert command("generate", *arguments) == expected_text(output, PROMPT, 2)
 
 
+def test_quantize_and_generate_use_the_gpu(gpu_ranks, tmp_path, model_folder, short):
+    def printed(*arguments):
+        return gpu_ranks(1).run_script(printed_and_peak, *arguments)[0]
+
+    for config in sorted((ROOT / "configs/quantize").iterdir()):
+        output = tmp_path / config.stem
+        arguments = ("--model", model_folder, "--output", output, "--config", config)
+        text, peak = printed("quantize", *arguments, "--data", short[1], "--tokens", 64)
+        assert "Wrote" in text
+        assert peak > 0
+        arguments = ("--model", output, "--prompt", PROMPT, "--max-new-tokens", 2)
+        text, peak = printed("generate", *arguments)
+        assert [text] == gpu_ranks(1).run(expected_on_a_gpu, output, PROMPT, 2)
+        assert peak > 0
+
+
+def printed_and_peak(*arguments):
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    return printed_in_rank(*arguments), torch.accelerator.max_memory_allocated() - before
+
+
 def test_calibration_takes_from_all_over_the_text():
     assert [batch[0, 0] for batch in spread(torch.arange(1000), 40, 10)] == [0, 250, 500, 750]
     assert [batch.shape for batch in spread(torch.arange(15), 400, 10)] == [(1, 10), (1, 5)]
@@ -115,7 +145,7 @@ def test_generate_under_zero_3(gpu_jobs, wide_model_folder, adapter, config):
     arguments += ("--model", wide_model_folder, "--max-new-tokens", 3)
     arguments += ("--adapter", adapter) if adapter else ()
     first, *others = gpu_jobs(2).run(printed_in_rank, "generate", *arguments)
-    text = expected_text(wide_model_folder, PROMPT, 3, adapter)
+    text, *_ = gpu_jobs(2).run(expected_on_a_gpu, wide_model_folder, PROMPT, 3, adapter)
     assert text in first
     assert not any(text in printed for printed in others)
 

@@ -1,4 +1,4 @@
-"""Making DeepSpeed and accelerate treat the device as they treat CUDA's."""
+"""Making DeepSpeed and Hugging Face's libraries treat the device as they treat CUDA's."""
 
 import os
 import sys
@@ -17,6 +17,8 @@ def install():
     )
     wrapt.register_post_import_hook(_deepspeed_group, "deepspeed.comm.torch")
     wrapt.register_post_import_hook(_accelerate, "accelerate.state")
+    wrapt.register_post_import_hook(_transformers, "transformers.training_args")
+    wrapt.register_post_import_hook(_safetensors, "safetensors.torch")
 
 
 def _deepspeed_accelerator(real_accelerator):
@@ -85,3 +87,17 @@ def _accelerate(module):
 
     state._prepare_backend, state.set_device = prepare_backend, set_device
     state.default_device = torch.device(NAME)
+
+
+def _transformers(training_args):
+    training_args.is_torch_bf16_gpu_available = runtime.is_bf16_supported
+
+
+def _safetensors(module):
+    """Its kinds of device are a closed list too."""
+    load_file = module.load_file
+
+    def load_to(filename, device="cpu", **options):
+        return {name: tensor.to(device) for name, tensor in load_file(filename, **options).items()}
+
+    module.load_file = load_to

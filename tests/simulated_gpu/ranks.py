@@ -55,7 +55,11 @@ def _set_up():
     os.environ.pop("DS_ACCELERATOR", None)
     os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
     os.environ["USE_HUB_KERNELS"] = "NO"  # on a GPU, transformers would fetch them
-    if not on_cards():
+    if on_cards():  # the tests compare runs bit for bit
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         simulated_gpu.install()
 
 
