@@ -61,10 +61,10 @@ def _decode(packing):
     packing.dequantize(packing.zeros("cpu"))
 
 
-def _round(kind, size):
+def _round(kind, size, codec=minifloats.MXFP4_ABS_MAX, mask=False):
     rotation = kind and rotation_matrix(kind, size)
     values = torch.empty(SIDE, SIDE, dtype=torch.bfloat16)
-    minifloats.fake_quantize(values, minifloats.MXFP4_ABS_MAX, 3.0, rotation)
+    minifloats.fake_quantize(values, codec, 3.0, rotation, mask=mask)
 
 
 def cases():
@@ -82,6 +82,9 @@ def cases():
     for kind, loop in (("hadamard", "unused"), ("gsr", "matrix")):
         for size in minifloats.ROTATION_SIZES:
             found[f"rounding, {kind} {size}"] = Case(functools.partial(_round, kind, size), 4, loop)
+    for size in (32, 128):
+        quest = functools.partial(_round, "hadamard", size, minifloats.MXFP4_QUEST, mask=True)
+        found[f"QuEST rounding and mask, hadamard {size}"] = Case(quest, 5, "unused")
     return found
 
 

@@ -198,6 +198,8 @@ def decode_runs(
     BITS: tl.constexpr = FORMAT[0]
     PER_GROUP: tl.constexpr = FORMAT[2] // PRODUCT_RUN
     WORDS: tl.constexpr = PRODUCT_RUN * BITS // 32
+    # One shift for both halves of a byte costs 4 bits of precision, which only float32 would miss.
+    SHARES_SHIFTS: tl.constexpr = BITS == 4 and scales_ptr.dtype.element_ty != tl.float32
     words = load_words(codes_ptr + first * (WORDS * 4), run, None, WORDS)
     first_group, group = first // PER_GROUP, (run.to(tl.uint32) // PER_GROUP).to(tl.int32)
     span = (1 << BITS) / widen(load_each(scales_ptr + first_group, group))
@@ -210,8 +212,13 @@ def decode_runs(
     weights: tl.tuple = ()
     for at in tl.static_range(PRODUCT_RUN):
         word = words[at * BITS // 32]
-        moved = shifted(word, 23 - BITS - (at ^ (BITS == 4)) * BITS % 32)
-        weights += (to_float(moved & ((1 << BITS) - 1 << 23 - BITS) | one) * span + offset,)
+        if SHARES_SHIFTS and at % 2:  # the low half of a byte, read as 16 + code / 16
+            moved = shifted(word, 15 - at // 2 % 4 * 8)
+            weight = to_float(moved & (15 << 15) | one + (4 << 23)) * span + (offset - 15 * span)
+        else:
+            moved = shifted(word, 23 - BITS - (at ^ (BITS == 4)) * BITS % 32)
+            weight = to_float(moved & ((1 << BITS) - 1 << 23 - BITS) | one) * span + offset
+        weights += (weight,)
     return weights
 
 

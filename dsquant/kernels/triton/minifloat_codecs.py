@@ -54,10 +54,18 @@ def decode(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sum_halves(terms: tl.tensor) -> tl.tensor:
-    for _ in tl.static_range(10):
-        if terms.shape[1] > 1:
-            terms = tl.sum(terms.reshape(terms.shape[0], 2, terms.shape[1] // 2), 1)
-    return terms
+    """The second half onto the first, until one is left.
+
+    Both halves keep each sum. Were the tensor to shrink, Triton would repeat the work that follows
+    in every thread that had lost its share.
+    """
+    for step in tl.static_range(10):
+        if terms.shape[1] >> step > 1:
+            halves = terms.reshape(terms.shape[0], 1 << step, 2, terms.shape[1] >> step + 1)
+            terms = (
+                tl.sum(halves, 2, keep_dims=True).broadcast_to(halves.shape).reshape(terms.shape)
+            )
+    return to_float(tl.max(to_bits(terms), 1, keep_dims=True))
 
 
 @triton.jit
