@@ -12,11 +12,11 @@ pytestmark = pytest.mark.slow
 MOST_INSTRUCTIONS = {
     "int4 decode": 17,
     "nvfp4 decode": 22,
-    "int4 product of 1": 7.5,
+    "int4 product of 1": 7,
     "int4 product of 8": 21,
     "mxfp4 product of 1": 9,
     "mxfp4 product of 8": 22,
-    "rounding, hadamard 128": 150,
+    "QuEST rounding and mask, hadamard 128": 150,
 }
 
 

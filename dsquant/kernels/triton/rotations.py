@@ -76,22 +76,24 @@ def by_any_matrix(
     TILE: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Term by term, since tl.dot sums in an order of its own. A thread has the same four columns
-    of several groups.
+    """Term by term, since tl.dot sums in an order of its own.
+
+    A thread has neighbouring outputs, as [fours, thread, 4]. Triton keeps that layout for what
+    follows either rotation, so that a block is rounded by one thread.
     """
     WIDTH: tl.constexpr = 128 // values_ptr.dtype.element_ty.primitive_bitwidth
-    start = tl.minimum(tl.arange(0, TILE // 4) // (SIZE // 4) * SIZE, count - SIZE)[:, None]
+    EACH: tl.constexpr = TILE // THREADS
+    start = tl.minimum(tl.arange(0, THREADS) // (SIZE // EACH) * SIZE, count - SIZE)[:, None]
     terms_ptr = values_ptr + tl.multiple_of(start, (SIZE, SIZE)) + tl.arange(0, WIDTH)[None, :]
-    row_ptr = rotation_ptr + tl.arange(0, THREADS * 4) % SIZE
-    total = to_float(tl.full((TILE // THREADS // 4, THREADS, 4), SIGN, tl.int32))
+    four = tl.arange(0, TILE // 4)[:, None]
+    row_ptr = rotation_ptr + four % (SIZE // EACH) * EACH + four // THREADS * 4 + tl.arange(0, 4)
+    total = to_float(tl.full((EACH // 4, THREADS, 4), SIGN, tl.int32))
     for first in range(0, SIZE, WIDTH):
-        terms = unstack(
-            widen(tl.load(terms_ptr + first)).reshape(total.shape[0], THREADS, 1, WIDTH)
-        )
+        terms = unstack(widen(tl.load(terms_ptr + first)).reshape(1, THREADS, 1, WIDTH))
         for offset in tl.static_range(WIDTH):
             row = tl.load(row_ptr + first * SIZE + offset * SIZE)
-            total += terms[offset] * row.reshape(1, THREADS, 4)
-    return total.reshape(TILE // SIZE, SIZE)
+            total += terms[offset] * row.reshape(total.shape)
+    return total.permute(1, 0, 2).reshape(TILE // SIZE, SIZE)
 
 
 @triton.jit
