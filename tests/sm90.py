@@ -44,8 +44,3 @@ def machine_code(program, *args, **constants):
     sass = [(int(address, 16), text) for address, text in lines]
     registers, spilled = (int(re.search(rf"{key}:(\d+)", usage)[1]) for key in ("REG", "STACK"))
     return MachineCode(kernel.asm["ptx"], sass, registers, spilled)
-
-
-def compiled(program, *args, **constants):
-    code = machine_code(program, *args, **constants)
-    return code.ptx, code.spilled

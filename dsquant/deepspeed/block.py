@@ -78,7 +78,7 @@ def _translate(values: Any, where: str) -> WeightSettings:
     for key in _mapping(values, where):
         refuse_near_miss(key, _DeepSpeedSettings.model_fields, where)
     theirs = parse(_DeepSpeedSettings, values, where)
-    options = theirs.model_dump(exclude={"num_bits"}) | {"deepspeed_codes": True}
+    options: dict[str, Any] = theirs.model_dump(exclude={"num_bits"}) | {"deepspeed_codes": True}
     return WeightSettings(format=f"int{theirs.num_bits}", **options)
 
 

@@ -22,7 +22,7 @@ def report(program, codec, dtype, names):
     many, one = (arguments(program, codec, dtype, rows, names) for rows in (16, 1))
     first, second = (sm90.specialize(program, **named)[1:] for named in (many, one))
     assert first == second, "a shape would compile"
-    ptx, _ = sm90.compiled(program, **many)
+    ptx = sm90.machine_code(program, **many).ptx
     return {"fused": ptx.count("fma.rn"), "approximate": ptx.count(".approx") + ptx.count(".full")}
 
 

@@ -10,9 +10,7 @@ import triton.language as tl
 
 from dsquant.kernels import formats
 from dsquant.kernels.formats import Codec
-from dsquant.kernels.triton.primitives import (  # noqa: F401
-    MAGNITUDE,
-    NAN,
+from dsquant.kernels.triton.primitives import (
     ONE,
     SIGN,
     WHOLE_NUMBERS,

@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dsquant.kernels.triton.codecs import NAN, to_bits, to_float
+from dsquant.kernels.triton.primitives import INTERPRETED, NAN, to_bits, to_float
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _AS_BITS = {torch.bfloat16: torch.int16, torch.bool: torch.uint8}
 
 
@@ -32,7 +31,7 @@ def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_bfloat16(values: tl.tensor) -> tl.tensor:
     """The bits of the nearest one."""
-    if _INTERPRETED:  # where the cast does not round to nearest even
+    if INTERPRETED:  # where the cast does not round to nearest even
         bits = tl.minimum(to_bits(values), NAN)  # a NaN's payload could carry into the sign
         nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
     else:

@@ -9,8 +9,8 @@ a thread loads and inverts a scale once for all of them.
 import triton
 import triton.language as tl
 
-from dsquant.kernels.triton.codecs import MAGNITUDE, ONE, SIGN, to_bits, to_float
 from dsquant.kernels.triton.floats import load_floats, store_floats, to_bfloat16, widen
+from dsquant.kernels.triton.primitives import MAGNITUDE, ONE, SIGN, to_bits, to_float
 from dsquant.kernels.triton.products import RUN as PRODUCT_RUN
 from dsquant.kernels.triton.products import load_each, load_words
 
@@ -189,7 +189,7 @@ def decode_runs(
     first: tl.tensor,
     run: tl.tensor,
     FORMAT: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """For `products`, and not rounded to the weight's dtype.
 
     Moved to the top of a mantissa, a code reads as 1 + code / 2^bits, which is cheaper than

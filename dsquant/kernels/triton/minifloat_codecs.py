@@ -9,7 +9,7 @@ import triton.language as tl
 
 from dsquant.kernels import minifloats
 from dsquant.kernels.minifloats import Scaling
-from dsquant.kernels.triton.codecs import MAGNITUDE, NAN, SIGN, to_bits, to_float
+from dsquant.kernels.triton.primitives import MAGNITUDE, NAN, SIGN, to_bits, to_float
 from dsquant.kernels.triton.products import RUN, half_to_float, load_each, load_words
 
 INFINITY = tl.constexpr(0x7F800000)
@@ -141,7 +141,7 @@ def decode_runs(
     first: tl.tensor,
     run: tl.tensor,
     FORMAT: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """For `products`: value * S / RUN_FACTOR. FORMAT is RULE and then the block's size.
 
     A code's bits, moved into a float16, read as its value over RUN_FACTOR, subnormal or not.

@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from dsquant.kernels.triton import _on
-from dsquant.kernels.triton.codecs import to_float
 from dsquant.kernels.triton.floats import as_argument, load_floats, store_floats, unstack
+from dsquant.kernels.triton.primitives import to_float
 
 RUN = tl.constexpr(16)
 ROWS = tl.constexpr(8)  # which share each input that is loaded
@@ -141,6 +141,7 @@ def multiply(
             TOKENS=1 << (tokens - 1).bit_length(),
             LANES=32 * warps,
             num_warps=warps,
+            enable_fp_fusion=True,
             **format,
         )
     return out

@@ -9,8 +9,8 @@ on the low k bits of j alone, so outputs share it. At size 128 that leaves 85 op
 import triton
 import triton.language as tl
 
-from dsquant.kernels.triton.codecs import SIGN, to_bits, to_float, to_word
 from dsquant.kernels.triton.floats import unstack, widen
+from dsquant.kernels.triton.primitives import SIGN, to_bits, to_float, to_word
 
 THREADS, _PER_THREAD = tl.constexpr(128), tl.constexpr(32)
 
