@@ -7,7 +7,7 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-quick suite smoke lint benchmark libaio async-io
+.PHONY: demo test test-quick suite gpu smoke lint benchmark libaio async-io
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
@@ -25,6 +25,10 @@ async-io: .venv/installed-dev
 test-quick: lint
 	$(PYTEST) -m "not slow"
 
+# It installs nothing, so it takes .venv if that is there, and otherwise the Python at hand.
+gpu:
+	$(PYTHON) -m tests.gpu $(STAGES)
+
 smoke: .venv/installed
 	"$(BIN)/python" -m tests.smoke
 
@@ -37,6 +41,8 @@ benchmark: .venv/installed-dev
 	"$(BIN)/python" benchmarks/step_time.py
 	"$(BIN)/python" benchmarks/training_step.py
 	"$(BIN)/python" benchmarks/weight_product.py
+	"$(BIN)/python" -m benchmarks.step_instructions
+	"$(BIN)/python" -m benchmarks.weight_instructions
 
 # Offload to NVMe needs libaio's headers. All else works without them, so this never fails.
 libaio:

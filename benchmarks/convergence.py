@@ -14,12 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import bitsandbytes
-import matplotlib.pyplot as plt
 import tokenizers
 import torch
-import torchao.optim
 import transformers
+from peers import peer, unless_a_peer_fails
 
 import dsquant
 from dsquant.hf import models
@@ -37,6 +35,8 @@ class Size(NamedTuple):
 
 
 SIZES = {
+    "tiny": Size(512, 96, 1, 8, 4, 25, 1e-3),  # for a rehearsal
+    "short": Size(2048, 96, 3, 64, 8, 200, 1e-3),
     "small": Size(2048, 96, 3, 64, 8, 1000, 3e-3),
     "full": Size(8192, 256, 4, 256, 32, 3000, 1e-3),
 }
@@ -47,8 +47,8 @@ FAMILIES = {
         "dsquant 32-bit": partial(dsquant.AdamW, bits=32),  # what the order of rounding alone does
         "dsquant 8-bit": dsquant.AdamW,
         "dsquant 4-bit": partial(dsquant.AdamW, bits=4),
-        "torchao 4-bit": torchao.optim.AdamW4bit,
-        "bitsandbytes 8-bit": bitsandbytes.optim.AdamW8bit,
+        "torchao 4-bit": peer("torchao.optim.AdamW4bit"),
+        "bitsandbytes 8-bit": peer("bitsandbytes.optim.AdamW8bit"),
     },
     "AdEMAMix": {
         "dsquant fp32": partial(dsquant.AdEMAMix, bits=32),
@@ -135,7 +135,10 @@ def run_all(size: Size, seeds: range, device: str, folder: Path) -> dict[str, li
                 if family == "AdEMAMix":
                     steps = sizes[task].steps
                     factory = partial(factory, t_alpha=steps, t_beta3=steps)
-                losses[key] = train(model, factory, streams[task].to(device), sizes[task], seed)
+                run = partial(train, model, factory, streams[task].to(device), sizes[task], seed)
+                if (curve := unless_a_peer_fails(name, run)) is None:
+                    continue
+                losses[key] = curve
                 if not pretrained.exists():
                     torch.save(model.state_dict(), pretrained)
                 record.write_text(json.dumps(losses))
@@ -143,45 +146,85 @@ def run_all(size: Size, seeds: range, device: str, folder: Path) -> dict[str, li
     return losses
 
 
-def report(losses: dict[str, list[float]], seeds: int, plot: Path) -> None:
-    figure, grid = plt.subplots(2, 2, figsize=(10, 6.5), sharex=True, layout="constrained")
+Curves = dict[tuple[str, str], dict[str, torch.Tensor]]  # by task and family: [seeds, evaluations]
+
+
+def finished_curves(losses: dict[str, list[float]], seeds: range) -> Curves:
+    return {
+        (task, family): {
+            name: torch.tensor([losses[f"{task}/{family}/{name}/{seed}"] for seed in seeds])
+            for name in members
+            if all(f"{task}/{family}/{name}/{seed}" in losses for seed in seeds)
+        }
+        for task in TASKS
+        for family, members in FAMILIES.items()
+    }
+
+
+def percent_above_fp32(members: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    baseline = next(iter(members.values()))
+    return {name: 100 * (curve / baseline - 1) for name, curve in members.items()}
+
+
+def print_table(curves: Curves) -> None:
     print("\n| Task | Optimizer | State | Held-out loss, mean | Above fp32, mean | By seed |")
     print("|---|---|---|---:|---:|---|")
-    for task, row in zip(TASKS, grid, strict=True):
-        for (family, members), axes in zip(FAMILIES.items(), row, strict=True):
-            curves = torch.tensor(
-                [[losses[f"{task}/{family}/{name}/{s}"] for s in range(seeds)] for name in members]
+    for (task, family), members in curves.items():
+        for name, above in percent_above_fp32(members).items():
+            last = members[name][:, -1]
+            shown = f"{above[:, -1].mean():+.2f}% | " + ", ".join(
+                f"{x:+.2f}%" for x in above[:, -1]
             )
-            progress = torch.arange(1, EVALUATIONS + 1) / EVALUATIONS
-            for name, curve in zip(members, curves, strict=True):
-                above = 100 * (curve / curves[0] - 1)
-                shown = f"{above[:, -1].mean():+.2f}% | " + ", ".join(
-                    f"{x:+.2f}%" for x in above[:, -1]
-                )
-                if name.endswith("fp32"):
-                    shown = "| " + ", ".join(f"{loss:.4f}" for loss in curve[:, -1])
-                print(f"| {task} | {family} | {name} | {curve[:, -1].mean():.4f} | {shown} |")
-                axes.plot(progress, above.mean(0), marker="o", label=name)
-                axes.fill_between(progress, above.amin(0), above.amax(0), alpha=0.15)
-            axes.set(title=f"{family}, {task}", ylabel="held-out loss above fp32, %")
-            axes.legend(fontsize=8)
+            if name.endswith("fp32"):
+                shown = "| " + ", ".join(f"{loss:.4f}" for loss in last)
+            print(f"| {task} | {family} | {name} | {last.mean():.4f} | {shown} |")
+
+
+def draw_chart(curves: Curves, seeds: int, plot: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, grid = plt.subplots(2, 2, figsize=(10, 6.5), sharex=True, layout="constrained")
+    progress = torch.arange(1, EVALUATIONS + 1) / EVALUATIONS
+    for ((task, family), members), axes in zip(curves.items(), grid.flat, strict=True):
+        for name, above in percent_above_fp32(members).items():
+            axes.plot(progress, above.mean(0), marker="o", label=name)
+            axes.fill_between(progress, above.amin(0), above.amax(0), alpha=0.15)
+        axes.set(title=f"{family}, {task}", ylabel="held-out loss above fp32, %")
+        axes.legend(fontsize=8)
     figure.supxlabel(f"share of the run; mean and range of {seeds} seeds", fontsize=10)
     figure.savefig(plot, dpi=80)
 
 
+def require_within(curves: Curves, percent: float) -> None:
+    for (task, family), members in curves.items():
+        for name, above in percent_above_fp32(members).items():
+            if name.startswith("dsquant") and not above[:, -1].mean() <= percent:
+                raise SystemExit(f"{task}: {family}, {name} ends more than {percent}% above fp32")
+
+
 def main() -> None:
-    on_gpu = torch.cuda.is_available()
+    on_gpu = torch.accelerator.is_available()
+    device = torch.accelerator.current_accelerator().type if on_gpu else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="full" if on_gpu else "small")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--results", type=Path, default=Path("runs/convergence"))
+    parser.add_argument("--no-chart", action="store_true", help="do without matplotlib")
+    parser.add_argument("--within", type=float, metavar="PERCENT", help="of fp32's loss, or fail")
     args = parser.parse_args()
-    if not on_gpu:  # torchao would compile; its arithmetic is the same
+    if not on_gpu or args.size in (
+        "tiny",
+        "short",
+    ):  # torchao would compile; its arithmetic is the same
         torch.compiler.set_stance("force_eager")
-    folder = args.results / args.size
+    folder, seeds = args.results / args.size, range(args.seeds)
     folder.mkdir(parents=True, exist_ok=True)
-    losses = run_all(SIZES[args.size], range(args.seeds), "cuda" if on_gpu else "cpu", folder)
-    report(losses, args.seeds, folder / "convergence.png")
+    curves = finished_curves(run_all(SIZES[args.size], seeds, device, folder), seeds)
+    print_table(curves)
+    if not args.no_chart:
+        draw_chart(curves, args.seeds, folder / "convergence.png")
+    if args.within is not None:
+        require_within(curves, args.within)
 
 
 if __name__ == "__main__":

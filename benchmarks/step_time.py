@@ -1,7 +1,6 @@
 """Time `step()` beside the peers, interleaved in one run. Prints tables and draws a chart."""
 
 import argparse
-import importlib
 import multiprocessing
 import os
 import platform
@@ -14,44 +13,27 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import cpuinfo
-import matplotlib.pyplot as plt
 import torch
 import torch.distributed as dist
 import transformers
+from peers import Factory, peer, unless_a_peer_fails
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import dsquant
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-Factory = Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]
+ON_GPU = torch.accelerator.is_available()
+DEVICE = torch.accelerator.current_accelerator().type if ON_GPU else "cpu"
 Shapes = list[tuple[int, ...]]
 
 LORA = [(16, 2048), (2048, 16)] * 224
-WORK = {
-    "cpu": ["flat", "flat bf16", "gpt2", "lora", "lora dtensor"],
-    "cuda": [
-        "flat",
-        "llama",
-        "flat bf16",
-        "llama bf16",
-        "gpt2",
-        "gpt2 dtensor",
-        "lora",
-        "lora dtensor",
-    ],
-}
-
-
-def peer(path: str, **settings: Any) -> Factory:
-    module, _, name = path.rpartition(".")
-    return lambda params: getattr(importlib.import_module(module), name)(params, **settings)
+WORK = ["flat", "flat bf16", "gpt2", "lora", "lora dtensor"]
+WORK += ["llama", "llama bf16", "gpt2 dtensor"] if ON_GPU else []
 
 
 def contenders(work: str, slow_peers: bool) -> dict[str, Factory]:
     """The first is the baseline."""
     found: dict[str, Factory] = {}
-    if DEVICE == "cpu" and "dtensor" not in work:
+    if not ON_GPU and "dtensor" not in work:
         found["DeepSpeedCPUAdam"] = peer("deepspeed.ops.adam.DeepSpeedCPUAdam")
     found["torch fused AdamW"] = partial(torch.optim.AdamW, fused=True)
     found["dsquant 8-bit"] = dsquant.AdamW
@@ -59,12 +41,13 @@ def contenders(work: str, slow_peers: bool) -> dict[str, Factory]:
     found["dsquant AdEMAMix 8-bit"] = dsquant.AdEMAMix
     if "bf16" in work:
         found["dsquant 8-bit, 24-bit masters"] = partial(dsquant.AdamW, master_bits=24)
-    if DEVICE == "cuda":
+    if ON_GPU:
         bits = 24 if "bf16" in work else None
         found["FlashOptim 8-bit"] = peer("flashoptim.FlashAdamW", master_weight_bits=bits)
-    if slow_peers and "dtensor" not in work and (DEVICE == "cuda" or work == "flat"):
+    if slow_peers and "dtensor" not in work and (ON_GPU or work == "flat"):
         found["bitsandbytes 8-bit"] = peer("bitsandbytes.optim.AdamW8bit")
         found["bitsandbytes AdEMAMix 8-bit"] = peer("bitsandbytes.optim.AdEMAMix8bit")
+    if slow_peers and work.startswith("flat") and (ON_GPU or work == "flat"):  # a compile a shape
         found["torchao 8-bit"] = peer("torchao.optim.AdamW8bit")
         found["torchao 4-bit"] = peer("torchao.optim.AdamW4bit")
     return found
@@ -72,7 +55,7 @@ def contenders(work: str, slow_peers: bool) -> dict[str, Factory]:
 
 def shapes_of(work: str) -> Shapes:
     if "flat" in work:
-        return [(2**30 if DEVICE == "cuda" else 2**26,)]
+        return [(2**29 if ON_GPU else 2**26,)]
     if "lora" in work:
         return LORA
     llama = dict(vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
@@ -81,6 +64,10 @@ def shapes_of(work: str) -> Shapes:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     return [tuple(param.shape) for param in model.parameters()]
+
+
+def shrunk(shapes: Shapes) -> Shapes:
+    return [tuple(min(size, 2 ** (14 // len(shape))) for size in shape) for shape in shapes[:16]]
 
 
 def parameters(shapes: Shapes, work: str = "") -> list[torch.nn.Parameter]:
@@ -97,8 +84,8 @@ def parameters(shapes: Shapes, work: str = "") -> list[torch.nn.Parameter]:
 def seconds(call: Callable[[], Any]) -> float:
     began = time.perf_counter()
     call()
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+    if ON_GPU:
+        torch.accelerator.synchronize()
     return time.perf_counter() - began
 
 
@@ -112,22 +99,30 @@ def medians(calls: dict[str, Callable[[], Any]], repeats: int) -> dict[str, floa
     return {name: 1e3 * statistics.median(taken[2:]) for name, taken in times.items()}
 
 
-def compare(work: str, repeats: int, slow_peers: bool) -> dict[str, float]:
-    print(f"Timing {work}.", flush=True)
-    params, calls = parameters(shapes_of(work), work), {}
+def stepped_once(factory: Factory, params: list[torch.nn.Parameter]) -> Callable[[], Any]:
+    optimizer = factory(params)
+    optimizer.step()
+    return optimizer.step
+
+
+def compare(work: str, shapes: Shapes, repeats: int, slow_peers: bool) -> dict[str, float]:
+    params, calls = parameters(shapes, work), {}
     for name, factory in contenders(work, slow_peers).items():
-        try:
-            calls[name] = factory(params).step
-        except ImportError as error:
-            print(f"{name} is left out: {error}")
-    return medians(calls, repeats)
+        if step := unless_a_peer_fails(name, partial(stepped_once, factory, params)):
+            calls[name] = step
+    times = medians(calls, repeats)
+    print(f"{work}: {', '.join(f'{name} {ms:.2f}' for name, ms in times.items())}", flush=True)
+    return times
 
 
-def table_and_chart(results: dict[str, dict[str, float]], chart: Path) -> None:
-    names = list(dict.fromkeys(name for times in results.values() for name in times))
+def names_in(results: dict[str, dict[str, float]]) -> list[str]:
+    return list(dict.fromkeys(name for times in results.values() for name in times))
+
+
+def print_table(results: dict[str, dict[str, float]]) -> None:
     print("\nMedian ms, and the ratio to the column's first.\n")
     print(f"| Optimizer | {' | '.join(results)} |\n|---|{'---:|' * len(results)}")
-    for name in names:
+    for name in names_in(results):
         cells = [
             f"{times[name]:.1f} ({times[name] / next(iter(times.values())):.2f})"
             if name in times
@@ -135,6 +130,12 @@ def table_and_chart(results: dict[str, dict[str, float]], chart: Path) -> None:
             for times in results.values()
         ]
         print(f"| {name} | {' | '.join(cells)} |")
+
+
+def draw_chart(results: dict[str, dict[str, float]], chart: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    names = names_in(results)
     size, shape = (2.2 + 1.8 * len(results), 3.6), (1, len(results))
     figure, grid = plt.subplots(
         *shape, figsize=size, sharey=True, layout="constrained", squeeze=False
@@ -152,8 +153,8 @@ def table_and_chart(results: dict[str, dict[str, float]], chart: Path) -> None:
     figure.savefig(chart, dpi=80)
 
 
-def bandwidth(repeats: int) -> None:
-    (param,) = parameters(shapes_of("flat"))
+def bandwidth(flat: Shapes, repeats: int) -> None:
+    (param,) = parameters(flat)
     optimizer, spare = dsquant.AdamW([param]), torch.empty_like(param)
     times = medians({"step": optimizer.step, "copy": lambda: spare.copy_(param.grad)}, repeats)
     moved = 3 * param.nbytes + 2 * dsquant.memory_report(optimizer).state
@@ -161,9 +162,9 @@ def bandwidth(repeats: int) -> None:
     print(f"The flat 8-bit step moves {step:.0f} GB/s: {step / copy:.0%} of a copy's {copy:.0f}.")
 
 
-def growth(repeats: int) -> None:
-    size = shapes_of("flat")[0][0] // 4
-    for label, few, many in [("size", [(size,)], [(10 * size,)]), ("tensors", LORA, LORA * 10)]:
+def growth(flat: Shapes, lora: Shapes, repeats: int) -> None:
+    size = flat[0][0] // 4
+    for label, few, many in [("size", [(size,)], [(10 * size,)]), ("tensors", lora, lora * 10)]:
         calls = {
             key: dsquant.AdamW(parameters(shapes)).step for key, shapes in enumerate((few, many))
         }
@@ -183,6 +184,30 @@ def host_time(repeats: int) -> None:
         )
 
 
+def host_time_by_mode(repeats: int) -> None:
+    """Gradient release works in the backward pass, so that pass's own time is subtracted."""
+
+    def one_step(**options: bool) -> Callable[[], None]:
+        params = parameters([(2, 32)] * len(LORA))
+        optimizer = dsquant.AdamW(params, min_8bit_size=0, **options)
+        optimizer.zero_grad()
+
+        def call() -> None:
+            torch.cat(params).square().sum().backward()
+            if options:
+                optimizer.step()
+            optimizer.zero_grad()
+
+        return call
+
+    modes = {"an ordinary step": {"paged": False}, "gradient release": {"gradient_release": True}}
+    modes |= {"paged state": {"paged": True}} if ON_GPU else {}
+    calls = {"backward": one_step()} | {name: one_step(**mode) for name, mode in modes.items()}
+    times = medians(calls, 10 * repeats)
+    shown = (f"{times[name] - times['backward']:.2f} ms with {name}" for name in modes)
+    print(f"After a backward pass it is {', '.join(shown)}.")
+
+
 def first_step(cache: str) -> None:
     """In a new process, since compiled kernels stay loaded."""
     os.environ.update(DSQUANT_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
@@ -195,27 +220,44 @@ def first_step(cache: str) -> None:
     print(f"The first step takes {taken:.1f} s; other shapes and rates then compile {new} files.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="*", default=WORK[DEVICE], help=f"default: {WORK[DEVICE]}")
-    parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--quick", action="store_true", help="the table alone, without slow peers")
-    parser.add_argument("--chart", type=Path, default=Path("runs/step-time.png"))
-    args = parser.parse_args()
-    backend = "nccl" if DEVICE == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+def hardware() -> str:
+    if ON_GPU:
+        return torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
+    import cpuinfo
 
     processor = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
-    cpu = f"{processor}, {torch.get_num_threads()} threads"
-    hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else cpu
+    return f"{processor}, {torch.get_num_threads()} threads"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", nargs="*", default=WORK, help=f"default: {WORK}")
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--quick", action="store_true", help="the table alone, without slow peers")
+    parser.add_argument("--tiny", action="store_true", help="tiny tensors, for a rehearsal")
+    parser.add_argument("--chart", type=Path, default=Path("runs/step-time.png"))
+    parser.add_argument("--no-chart", action="store_true", help="do without matplotlib")
+    args = parser.parse_args()
+    if args.tiny:  # torchao would compile
+        torch.compiler.set_stance("force_eager")
+    backend = dist.get_default_backend_for_device(DEVICE)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
     kernels = dsquant.kernels.backend_for(torch.device(DEVICE)).NAME
-    print(f"{hardware}; torch {version('torch')}; backend {kernels}")
+    print(f"{hardware()}; torch {version('torch')}; backend {kernels}")
     print("The first run builds DeepSpeed's and torchao's kernels, which takes minutes.")
-    table_and_chart({w: compare(w, args.repeats, not args.quick) for w in args.work}, args.chart)
+    sized = shrunk if args.tiny else list
+    results = {w: compare(w, sized(shapes_of(w)), args.repeats, not args.quick) for w in args.work}
+    if results:
+        print_table(results)
+    if results and not args.no_chart:
+        draw_chart(results, args.chart)
     if not args.quick:
         print()
-        for measure in (bandwidth, growth, host_time):
-            measure(args.repeats)
+        bandwidth(sized(shapes_of("flat")), args.repeats)
+        growth(sized(shapes_of("flat")), sized(LORA), args.repeats)
+        host_time(args.repeats)
+        host_time_by_mode(args.repeats)
         with (
             tempfile.TemporaryDirectory() as cache,
             multiprocessing.get_context("spawn").Pool(1) as pool,

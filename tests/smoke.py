@@ -1,4 +1,7 @@
-"""`make smoke`: train, save and resume on two ranks under each engine, on this machine's GPUs."""
+"""`make smoke`: train, save and resume on two ranks under each engine, on this machine's GPUs.
+
+Arguments name other files of configs/.
+"""
 
 import json
 import os
@@ -103,7 +106,7 @@ def main():
     modes = ("on the CPU, over gloo", "on one GPU, over gloo", "on two GPUs, over NCCL")
     print(f"Two ranks {modes[gpus]}", flush=True)
     failures = 0
-    for config in CONFIGS:
+    for config in sys.argv[1:] or CONFIGS:
         began = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             try:

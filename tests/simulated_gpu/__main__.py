@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 -m tests.simulated_gpu launch --config ...
 deepspeed --num_accelerators 2 --module tests.simulated_gpu launch --deepspeed_config ...
 """
 
+import os
 import runpy
 import sys
 
@@ -19,4 +20,5 @@ if __name__ == "__main__":
     if as_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
+        sys.path.insert(0, os.path.dirname(target))  # as Python does for a script
         runpy.run_path(target, run_name="__main__")

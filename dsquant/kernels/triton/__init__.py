@@ -29,10 +29,6 @@ def _threads() -> int:
     return _TILE_ELEMENTS // tiles.PER_THREAD.value
 
 
-def tile_constants(block_size: int) -> dict[str, Any]:
-    return {"BLOCKS": max(_TILE_ELEMENTS, 2048) // block_size, "BLOCK": block_size}
-
-
 def program_constants(block_size: int) -> dict[str, Any]:
     return {"THREADS": _threads(), "BLOCK": block_size, "num_warps": 1, **OPTIONS}
 
@@ -73,11 +69,15 @@ def _checked_grid(layout: Layout) -> tiles.Grid:
 
 def _upload(table: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Through a pinned copy, so that the host does not wait for the device."""
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+    return table if device.type == "cpu" else table.pin_memory().to(device, non_blocking=True)
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return (
+        contextlib.nullcontext()
+        if device.type == "cpu"
+        else torch.accelerator.device_index(device.index)
+    )
 
 
 def _run_codec(program: Any, values: torch.Tensor, encoded: Encoded) -> None:
@@ -133,7 +133,7 @@ class _Update:
         arguments = len(grads), Scalars(*map(float, scalars)), step_seed - (step_seed >> 31 << 32)
         with _on(device):
             # An upload is in order, and its memory safe from reuse, on its own stream alone.
-            valid_for = grads, device.type == "cuda" and torch.cuda.current_stream().cuda_stream
+            valid_for = grads, None if device.type == "cpu" else torch.accelerator.current_stream()
             if self._uploaded is None or self._uploaded[0] != valid_for:
                 self._grads[:] = grads
                 self._uploaded = valid_for, _upload(torch.from_numpy(self._table), device)

@@ -1,4 +1,4 @@
-name: smoke
+name: gpu
 
 # Never on pull requests, whose code would run on the project's own machine.
 on:
@@ -10,7 +10,7 @@ permissions:
   contents: read
 
 concurrency:
-  group: smoke
+  group: gpu
 
 jobs:
   two-gpus:
@@ -23,7 +23,12 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make .venv/installed
+      - run: make .venv/installed-dev async-io
       - name: Require two GPUs, so that NCCL is what gets tested
         run: .venv/bin/python -c "import torch; assert torch.cuda.device_count() >= 2"
-      - run: make smoke
+      - run: make gpu
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: gpu-report
+          path: runs/gpu
