@@ -200,3 +200,9 @@ def test_adapters(folder, marker):
     torch.save(Payload(marker), folder / "adapter_model.bin")
     with pytest.raises(DSQuantError, match="adapter_model.safetensors is missing"):
         lora.load_adapters(model, folder)
+
+
+def test_the_recipes_model_takes_no_kernels_from_the_hub(model_folder):
+    """On a GPU, transformers would fetch and run them at the first `train()`."""
+    pytest.importorskip("kernels")
+    assert not models.pretrained(str(model_folder), 8).module.use_kernels
