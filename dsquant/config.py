@@ -72,6 +72,7 @@ class AdamSettings(OptimizerSettings):
     betas: tuple[Beta, Beta]
     eps: NonNegative
     decoupled_weight_decay: bool
+    amsgrad: bool = False
 
 
 class AdEMAMixSettings(OptimizerSettings):

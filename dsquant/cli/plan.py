@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the job").add_argument
     add("--only", nargs="+", default=[], metavar="WORD", help="a set-up's name, or words of names")
     add("--optimizer", choices=("AdamW", "AdEMAMix"), default="AdamW", help="default: AdamW")
+    add("--amsgrad", action="store_true", help="AdamW also keeps its second moment's maximum")
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="of the adapters (16)")
     add("--nvme-path", default="nvme", metavar="DIR", help="the swap folder in the config (nvme)")
 

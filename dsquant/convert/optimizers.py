@@ -19,7 +19,7 @@ COUNTERS = ("step", "noise_key")
 UNCOUNTED = 1  # the step of an SGD or a Lion that counts none; only the first step differs
 
 # Settings of other optimizers that dsquant lacks, each with the value at which it does nothing.
-_NEUTRAL = {"amsgrad": False, "bias_correction": True, "max_coeff": None}
+_NEUTRAL = {"bias_correction": True, "max_coeff": None}
 
 
 class Kind(NamedTuple):
@@ -28,14 +28,16 @@ class Kind(NamedTuple):
     name: str
     ours: Any
     plain: Any = None
+    amsgrad: bool = False
 
     @property
     def moments(self) -> Moments:
-        moments: Moments = self.ours._moments
+        moments: Moments = self.ours._moments_of({"amsgrad": self.amsgrad})
         return moments
 
 
 ADAM = Kind("Adam(W)", optim.Adam, torch.optim.Adam)
+AMSGRAD = Kind("AMSGrad", optim.Adam, torch.optim.Adam, amsgrad=True)
 ADEMAMIX = Kind("AdEMAMix", optim.AdEMAMix)
 LION = Kind("Lion", optim.Lion)
 SGD = Kind("SGD", optim.SGD, torch.optim.SGD)
@@ -45,6 +47,8 @@ _BY_BETAS_AND_EPS = {(2, True): ADAM, (3, True): ADEMAMIX, (2, False): LION}
 def kind_of(groups: Sequence[Group], where: str) -> Kind:
     """The groups say what the state must hold, so a moment that was lost is noticed."""
     kinds = set(map(_kind_of_group, groups))
+    if kinds == {ADAM, AMSGRAD}:
+        raise UnsupportedError(f"{where} has amsgrad in some groups only, and cannot be converted")
     if len(kinds) != 1 or (kind := kinds.pop()) is None:
         raise UnsupportedError(
             f"{where} is not of Adam, AdamW or AdEMAMix, nor of Lion or SGD, which are all that "
@@ -56,7 +60,8 @@ def kind_of(groups: Sequence[Group], where: str) -> Kind:
 def _kind_of_group(group: Group) -> Kind | None:
     if group.keys() >= {"momentum", "dampening", "nesterov"}:
         return SGD
-    return _BY_BETAS_AND_EPS.get((len(group.get("betas", ())), "eps" in group))
+    kind = _BY_BETAS_AND_EPS.get((len(group.get("betas", ())), "eps" in group))
+    return AMSGRAD if kind is ADAM and group.get("amsgrad") else kind
 
 
 def check_keys(keys: Collection[str], kind: Kind, group: Group, where: str) -> None:
@@ -98,7 +103,8 @@ def master_bits_of(group: Mapping[str, Any]) -> int:
 def defaults(kind: Kind, ours: bool) -> Group:
     """A new optimizer's group. AdamW has Adam's keys, and ignores a loaded kind of decay."""
     make = kind.ours if ours else kind.plain
-    return dict(make([torch.zeros(0)]).defaults) if make else {}
+    settings = {"amsgrad": True} if kind.amsgrad else {}
+    return dict(make([torch.zeros(0)], **settings).defaults) if make else {}
 
 
 def convert_groups(groups: Sequence[Group], kind: Kind, request: Request) -> list[Group]:

@@ -72,6 +72,8 @@ def _translate(name: Any, given: Any) -> dict[str, Any]:
                 "Write true or false without quotes."
             )
     params = standin.common_settings(given, kind)
+    if not params.get("amsgrad", True):
+        del params["amsgrad"]
     if kind == "Lion":
         defaults: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.999)}
     elif kind == "SGD":

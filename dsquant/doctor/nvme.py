@@ -16,6 +16,7 @@ import pydantic
 from dsquant import config, swapping
 from dsquant.doctor.findings import Finding, Status
 from dsquant.errors import ConfigError
+from dsquant.kernels import rules
 from dsquant.optim import named, standin
 from dsquant.optim.memory import format_bytes
 from dsquant.weights.settings import read_weight_settings
@@ -105,9 +106,14 @@ def _state(values: _Config, path: Path) -> tuple[int, int]:
     if named.is_ours(name):
         optimizer = named.check(values.optimizer)
         stated = request.arguments if request else {}
-        return len(optimizer._moments), stated.get("bits", optimizer.defaults["bits"])
+        bits = stated.get("bits", optimizer.defaults["bits"])
+        return len(optimizer._moments), rules.mean_bits(optimizer._moments, bits)
     if request is None:
         return 2, 32
+    settings = values.optimizer.get("params")
+    if isinstance(settings, dict) and settings.get("amsgrad"):
+        moments = rules.ADAMW_AMSGRAD.moments
+        return len(moments), rules.mean_bits(moments, request.bits)
     return 1 if str(name).lower() in ("lion", "sgd") else 2, request.bits
 
 

@@ -18,6 +18,11 @@ class Moment(NamedTuple):
         return Codec(max(bits, self.fewest_bits), self.signed)
 
 
+def mean_bits(moments: tuple[Moment, ...], bits: int) -> int:
+    """Rounded up. Some moments keep more than the `bits` that were asked for."""
+    return -(-sum(moment.codec(bits).bits for moment in moments) // len(moments))
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -50,6 +55,14 @@ _ADAM_MOMENTS = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=Fal
 
 ADAMW = Rule("adamw", _ADAM_MOMENTS)
 ADAM = Rule("adam", _ADAM_MOMENTS)
+# A maximum keeps every upward error of what it watches, so that average is not rounded at all.
+_AMSGRAD_MOMENTS = (
+    _ADAM_MOMENTS[0],
+    Moment("exp_avg_sq", signed=False, fewest_bits=32),
+    Moment("max_exp_avg_sq", signed=False, fewest_bits=8),
+)
+ADAMW_AMSGRAD = Rule("adamw_amsgrad", _AMSGRAD_MOMENTS)
+ADAM_AMSGRAD = Rule("adam_amsgrad", _AMSGRAD_MOMENTS)
 # At 4 bits the slow average's rounding noise piles up over its 10,000-step memory.
 ADEMAMIX = Rule("ademamix", (*_ADAM_MOMENTS, Moment("exp_avg_slow", signed=True, fewest_bits=8)))
 LION = Rule("lion", (Moment("exp_avg", signed=True),))

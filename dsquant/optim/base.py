@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
+from torch.utils._pytree import tree_leaves
 
 from dsquant import config, kernels
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
@@ -18,7 +19,7 @@ from dsquant.kernels.rules import Moment, Rule, Scalars
 from dsquant.optim import checks, flattened, fp32_weights, masters, options, release
 from dsquant.optim import state_dict as stored_state
 from dsquant.optim.copy_back import CopyBack
-from dsquant.optim.placement import Home, Placement, local, place
+from dsquant.optim.placement import Home, local, place
 from dsquant.optim.replay import Replay, run_jobs
 from dsquant.optim.storage import Storage, with_counter_on_host
 
@@ -39,7 +40,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     """
 
     _schema: type[Settings]
-    _moments: ClassVar[tuple[Moment, ...]]
+    _moments: tuple[Moment, ...]  # of the group that keeps the most
     # Settings that stay as constructed when a state dict has others.
     _not_loaded: ClassVar[tuple[str, ...]] = ("bits", "master_bits")
     _default_bits: ClassVar[int] = 8
@@ -68,6 +69,10 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     def _update_rule(self, settings: Settings, step: int) -> tuple[Rule, Scalars]:
         raise NotImplementedError
 
+    @classmethod
+    def _moments_of(cls, group: Mapping[str, Any]) -> tuple[Moment, ...]:
+        return cls._moments
+
     def __getstate__(self) -> dict[str, Any]:
         return {
             **super().__getstate__(),
@@ -88,16 +93,19 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         where = f"{type(self).__name__}, group {len(self.param_groups)}"
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        for key in group.keys() & options.KEYWORDS - self._schema.model_fields.keys() - {"amsgrad"}:
+        for key in group.keys() & options.NOT_OF_GROUPS:
             raise ConfigError(f"{where}: {key} is an argument of the optimizer, not a group's key")
         group.update(self._checked(group, where))
+        if not group.get("amsgrad", True) and "amsgrad" not in self.defaults:
+            del group["amsgrad"]  # see options.without_idle_keys
+        kinds = self._moments_of(group)
         if len(set(group["params"])) != len(group["params"]):
             raise ConfigError(f"{where}: a parameter is listed twice")
         for index, param in enumerate(group["params"]):
             if param.requires_grad:
                 name = checks.name_of(group, len(self.param_groups), index)
                 checks.check_tensor(param, name)
-                place(param, self._moments, group["bits"], smallest=self._options.min_8bit_size)
+                place(param, kinds, group["bits"], smallest=self._options.min_8bit_size)
                 if self._release:
                     release.check(param, name)
         if self._release:
@@ -109,11 +117,13 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         """The group's settings, validated. Keys that schedulers and engines add are let be."""
         for key in group:
             config.refuse_near_miss(key, self._schema.model_fields, where)
-        if group.get("amsgrad"):
-            raise ConfigError(f"{where}: amsgrad is not supported")
+        for key in {"amsgrad", "differentiable"} - self._schema.model_fields.keys():
+            if group.get(key):
+                raise ConfigError(f"{where}: {key} is not supported")
         settings = config.parse(self._schema, group, where).model_dump(exclude_unset=True)
         # Schedulers fill a tensor in place.
-        return {**settings, "lr": group["lr"]} if torch.is_tensor(group["lr"]) else settings
+        tensors = (key for key in settings if any(map(torch.is_tensor, tree_leaves(group[key]))))
+        return settings | {key: group[key] for key in tensors if key in ("lr", "betas")}
 
     def _settings(self, group: State, number: int) -> Settings:
         # A schedule that ends at zero may end a rounding error below it.
@@ -132,16 +142,14 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         """For engines, which swap in their own tensors: what tells this one from the others."""
         self._identities[param] = Identity(noise.digest(*position), partitions)
 
-    def _place(self, param: torch.Tensor, bits: int) -> Placement:
-        partitions = self._identity(param).partitions
-        return place(param, self._moments, bits, partitions, self._options.min_8bit_size)
-
     def _storage(self, param: torch.Tensor, settings: Settings) -> Storage:
         home = Home(local(param).device)
         if self._options.paged and paging.applies_to(home.device):
             home = Home(torch.device("cpu"), pinned=True)
         dtype = masters.correction_dtype(param, settings.master_bits)
-        return Storage(self._moments, self._place(param, settings.bits), home, dtype)
+        kinds, partitions = self._moments_of(vars(settings)), self._identity(param).partitions
+        placement = place(param, kinds, settings.bits, partitions, self._options.min_8bit_size)
+        return Storage(kinds, placement, home, dtype)
 
     def _each_parameter(self) -> Iterator[tuple[torch.Tensor, Settings]]:
         for number, group in enumerate(self.param_groups):

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 
 from dsquant import config
 from dsquant.errors import ConfigError, UnsupportedError
-from dsquant.optim import groups, named
+from dsquant.optim import groups, named, options
 from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.sgd import SGD
@@ -23,8 +23,8 @@ Group = dict[str, Any]
 Ours = type[QuantizedOptimizer[Any]]
 
 # These choose how the same update is computed or stored.
-_WITHOUT_EFFECT = ("foreach", "fused", "capturable", "set_grad_none", "fp32_optimizer_states")
-_FIXED = {"amsgrad": False, "bias_correction": True, "differentiable": False}
+_WITHOUT_EFFECT = (*options.WITHOUT_EFFECT, "set_grad_none", "fp32_optimizer_states")
+_FIXED = {"bias_correction": True, "differentiable": False}
 
 
 class Request(BaseModel):

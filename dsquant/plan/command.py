@@ -30,6 +30,7 @@ class Options:
     nvme_path: str
     output: Path | None
     json: bool
+    amsgrad: bool = False
 
 
 def run(options: Options) -> int:
@@ -43,8 +44,17 @@ def run(options: Options) -> int:
 
 def make(options: Options) -> report.Plan:
     machine, candidates = _machine(options), _candidates(options)
+    if options.amsgrad and options.optimizer != "AdamW":
+        raise ConfigError(f"--amsgrad is for AdamW, not {options.optimizer}")
     model = outline.read(options.model, options.lora_rank)
-    job = Job(model, options.gpus, options.optimizer, options.lora_rank, options.nvme_path)
+    job = Job(
+        model,
+        options.gpus,
+        options.optimizer,
+        options.lora_rank,
+        options.nvme_path,
+        options.amsgrad,
+    )
     estimates, unavailable = [], {}
     for setup in candidates:
         try:

@@ -30,10 +30,11 @@ class Job(NamedTuple):
     optimizer: str
     lora_rank: int
     nvme_path: str
+    amsgrad: bool = False
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        return named.CLASSES[f"DSQuant{self.optimizer}"]._moments
+        return named.CLASSES[f"DSQuant{self.optimizer}"]._moments_of({"amsgrad": self.amsgrad})
 
     def trained(self, setup: SetUp) -> list[Weight]:
         return self.model.adapters if setup.frozen else self.model.weights
@@ -69,6 +70,7 @@ class Job(NamedTuple):
 
     def optimizer_block(self, setup: SetUp) -> dict[str, Any]:
         settings = {"lr": 2e-4 if setup.frozen else 2e-5, "bits": setup.bits}
+        settings |= {"amsgrad": True} if self.amsgrad else {}
         return {"type": f"DSQuant{self.optimizer}", "params": settings}
 
     def weights_block(self, setup: SetUp) -> dict[str, Any]:

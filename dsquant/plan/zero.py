@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsquant.kernels.rules import mean_bits
 from dsquant.plan.job import (
     ACCUMULATION_STEPS,
     BF16,
@@ -85,8 +86,8 @@ def training(job: Job, setup: SetUp) -> Bytes:
         held["gpu", "gradients"] += joined
         held["gpu", "temporaries"] = max(casting, _FP64 * max(map(max, sub_groups))) - joined
     if setup.optimizer_on == "nvme":
-        moments = len(job.moments)
-        held["host", "buffers"] += locked_bytes(largest, _PIPELINED_SUB_GROUPS, moments, setup.bits)
+        moments = len(job.moments), mean_bits(job.moments, setup.bits)
+        held["host", "buffers"] += locked_bytes(largest, _PIPELINED_SUB_GROUPS, *moments)
         if setup.weights_on == "nvme":  # for writing a sub-group back, sized as if it were whole
             held["host", "buffers"] += BF16 * largest * job.ranks
     return held

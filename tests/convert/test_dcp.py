@@ -103,6 +103,7 @@ def entries_of(job):
     return dict(zip(("model", "optimizer"), get_state_dict(*job), strict=True))
 
 
+AMSGRAD = partial(torch.optim.AdamW, amsgrad=True)
 SGD = partial(torch.optim.SGD, momentum=0.9)
 
 
@@ -111,6 +112,8 @@ SGD = partial(torch.optim.SGD, momentum=0.9)
     [
         (SGD, dsquant.SGD, ("--bits", 8)),
         (dsquant.SGD, SGD, ("--optimizer", "torch")),
+        (AMSGRAD, partial(dsquant.AdamW, amsgrad=True), ("--bits", 8)),
+        (partial(dsquant.AdamW, amsgrad=True), AMSGRAD, ("--optimizer", "torch")),
         (dsquant.Lion, partial(dsquant.Lion, bits=4), ("--bits", 4)),
         (*(partial(dsquant.AdamW, master_bits=24, bits=bits) for bits in (8, 32)), ("--bits", 32)),
     ],
@@ -196,7 +199,12 @@ FAULTS = {
     "state.7.step in .* belongs to no parameter group": lambda old: save(
         old, change=lambda s: s["state"].update({7: {"step": 1}})
     ),
-    r"\['max_exp_avg_sq'\], which converting would drop": lambda old: save(old, amsgrad=True),
+    r"\['vmax'\], which converting would drop": lambda old: save(
+        old, change=lambda s: s["state"][1].update(vmax=torch.ones(3))
+    ),
+    "amsgrad in some groups only": lambda old: save(
+        old, change=lambda s: s["param_groups"][0].update(amsgrad=True)
+    ),
     "bias_correction=False": lambda old: save(
         old, change=lambda s: s["param_groups"][0].update(bias_correction=False)
     ),

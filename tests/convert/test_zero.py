@@ -30,6 +30,7 @@ CASES = {
     "stage 1 to 3, fp16": (2, config(1, "fp16"), 2, config(3, "fp16")),
     "AdEMAMix": (3, config(3, name="AdEMAMix"), 2, config(3, name="AdEMAMix", bits=4)),
     "AdEMAMix to 32": (2, config(2, name="AdEMAMix"), 3, config(2, name="AdEMAMix", bits=32)),
+    "amsgrad": (2, config(2, amsgrad=True), 3, config(3, amsgrad=True, bits=4)),
     "from BF16_Optimizer": (3, config(1, BF16_OPTIMIZER), 2, config(3, "bf16")),
     "to BF16_Optimizer": (2, config(3, "bf16"), 3, config(1, BF16_OPTIMIZER, zero=ALIGNED)),
     "bf16 master": (2, config(2, "bf16 master"), 3, config(3, "bf16 master")),

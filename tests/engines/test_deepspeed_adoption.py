@@ -251,7 +251,7 @@ def test_an_engine_that_does_not_train_says_so(ranks):
 MISTAKES = {
     "optimizer 'Lamb'": job(2, "Lamb", block={}),
     "Did you mean 'AdamW'": job(2, "AdamWW", block={}),
-    "amsgrad=True": job(2, "Adam", {"amsgrad": True}, {}),
+    "differentiable=True": job(2, "Adam", {"differentiable": True}, {}),
     "bias_correction=False": job(2, "Adam", {"bias_correction": False}, {}),
     "the text 'false'": job(2, "Adam", {"adam_w_mode": "false"}, {}),
     "Did you mean 'adam_w_mode'": job(2, "Adam", {"adamw_mode": False}, {}),

@@ -1,5 +1,6 @@
 """The fused update: the compiled backends against the reference, and what all three promise."""
 
+import functools
 import os
 
 import numpy as np
@@ -17,12 +18,15 @@ from dsquant.kernels.jobs import Job, views_of_span
 from tests.kernels.rounding import assert_within_rounding
 from tests.support import TRITON, assert_identical, backend, parameters, snapshot, train
 
+AMSGRAD = [functools.partial(cls, amsgrad=True) for cls in (dsquant.AdamW, dsquant.Adam)]
 VARIANTS = [
     (dsquant.AdamW, 8, torch.float32, 16),
     (dsquant.AdamW, 4, torch.float32, 16),
     (dsquant.AdamW, 8, torch.bfloat16, 24),
     (dsquant.Adam, 4, torch.float16, 16),
     (dsquant.Adam, 32, torch.float16, 32),
+    (AMSGRAD[0], 8, torch.bfloat16, 16),
+    (AMSGRAD[1], 4, torch.float32, 16),
     (dsquant.AdEMAMix, 8, torch.float16, 24),
     (dsquant.AdEMAMix, 4, torch.bfloat16, 16),
     (dsquant.Lion, 8, torch.bfloat16, 32),
@@ -136,12 +140,13 @@ def test_the_bound_for_a_gpu_notices_one_wrong_element(bits, name):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("odd", [0.0, 1e-25, 1e-17, 1.8e19, 2e19, -torch.inf, -torch.nan])
-def test_one_odd_gradient_among_ordinary_ones_is_noticed(bits, odd):
+@pytest.mark.parametrize("cls", [dsquant.AdamW, AMSGRAD[0]])
+def test_one_odd_gradient_among_ordinary_ones_is_noticed(cls, bits, odd):
     """The CPU kernel first tries each block without the instructions for odd values."""
     runs = []
     for name in ("", "reference"):
         (param,) = parameters((20, 264))
-        optimizer = dsquant.AdamW([param], betas=(0.9, 0), bits=bits)
+        optimizer = cls([param], betas=(0.9, 0), bits=bits)
         with backend(name):
             train(optimizer, range(1))
             param.grad[::3, 7] = odd

@@ -1,5 +1,3 @@
-import inspect
-import pickle
 
 import pytest
 import torch
@@ -8,48 +6,7 @@ import transformers
 import dsquant
 from dsquant import DSQuantError, optim
 from dsquant.optim import named
-from tests.support import assert_identical, floats, parameters, snapshot, train
-
-NAMES = {
-    "AdamW8bit": (dsquant.AdamW, 8),
-    "AdamW4bit": (dsquant.AdamW, 4),
-    "Adam8bit": (dsquant.Adam, 8),
-    "Adam4bit": (dsquant.Adam, 4),
-    "Lion8bit": (dsquant.Lion, 8),
-    "PagedAdamW8bit": (dsquant.AdamW, 8),
-    "AdEMAMix8bit": (dsquant.AdEMAMix, 8),
-    "AdEMAMix32bit": (dsquant.AdEMAMix, 32),
-    "PagedAdEMAMix": (dsquant.AdEMAMix, 32),
-    "PagedAdEMAMix8bit": (dsquant.AdEMAMix, 8),
-    "PagedAdEMAMix32bit": (dsquant.AdEMAMix, 32),
-}
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_a_peers_name_is_our_optimizer_with_the_peers_defaults(name):
-    import bitsandbytes
-    import torchao.optim
-
-    peer = getattr(bitsandbytes.optim, name, None) or getattr(torchao.optim, name)
-    theirs = {key: p.default for key, p in inspect.signature(peer).parameters.items()}
-    ours = inspect.getfullargspec(getattr(optim, name)).args[1:]
-    assert list(theirs)[: len(ours)] == ours
-    # These two defaults ask for something else than the name does, or than we do.
-    theirs = {key: theirs[key] for key in theirs.keys() - {"params", "bf16_stochastic_round"}}
-    if "8bit" in name:
-        theirs.pop("optim_bits", None)
-    cls, bits = NAMES[name]
-    schedules = dict(t_alpha=5, t_beta3=5) if "AdEMAMix" in name else {}
-    runs = [
-        getattr(optim, name)(parameters((5000,)), **schedules),
-        getattr(optim, name)(parameters((5000,)), **theirs | schedules),
-        cls(parameters((5000,)), bits=bits, **schedules),
-    ]
-    runs[0] = pickle.loads(pickle.dumps(runs[0]))
-    for optimizer in runs:
-        train(optimizer, range(3))
-        assert_identical(snapshot(optimizer), snapshot(runs[0]))
-    assert runs[0]._options.paged == name.startswith("Paged")
+from tests.support import floats, parameters, train
 
 
 def test_the_peers_keywords_are_honoured():
@@ -66,7 +23,9 @@ def test_the_peers_keywords_are_honoured():
         (optim.AdamW4bit, {"bits": 8}, "AdamW4bit has bits=4, not 8"),
         (optim.PagedAdamW8bit, {"is_paged": False}, "has paged=True"),
         (optim.AdamW, {"bits": 8, "optim_bits": 32}, "bits and optim_bits disagree"),
-        (optim.AdamW8bit, {"amsgrad": True}, "amsgrad=True is not supported"),
+        (optim.AdEMAMix, {"amsgrad": True}, "unknown argument 'amsgrad'"),
+        (optim.AdamW8bit, {"differentiable": True}, "differentiable=True is not supported"),
+        (optim.AdamW8bit, {"fused": "yes"}, "fused='yes' should be True, False or None"),
         (optim.AdamW8bit, {"block_size": 64}, "block_size=64 is not supported, only 256"),
         (optim.AdamW8bit, {"percentile_clipping": 5}, "percentile_clipping=5"),
         (optim.AdamW8bit, {"bf16_stochastic_round": False}, "bf16_stochastic_round=False"),

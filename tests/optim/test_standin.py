@@ -35,6 +35,7 @@ def weights(optimizer):
         (torch.optim.AdamW, {}),
         (torch.optim.AdamW, dict(fused=True, betas=(0.8, 0.9), eps=1e-3, maximize=True)),
         (torch.optim.Adam, dict(weight_decay=0.3, foreach=True)),
+        (torch.optim.AdamW, dict(amsgrad=True, betas=(0.9, 0.5))),
         (torch.optim.Adam, dict(weight_decay=0.3, decoupled_weight_decay=True)),
         (torch.optim.SGD, dict(momentum=0.8, nesterov=True, weight_decay=0.1)),
         (torch.optim.SGD, dict(momentum=0.5, dampening=0.3)),
@@ -143,8 +144,7 @@ def patched(params):
     [
         (torch.optim.RMSprop, {}, "torch.optim.rmsprop.RMSprop"),
         (Clipped, {}, "Clipped, a subclass of AdamW"),
-        (functools.partial(torch.optim.Adam, amsgrad=True), {}, "amsgrad=True"),
-        (lambda p: torch.optim.Adam([{"params": p, "amsgrad": True}]), {}, "amsgrad=True"),
+        (functools.partial(torch.optim.Adam, differentiable=True), {}, "differentiable=True"),
         (functools.partial(torch.optim.Adam, differentiable=True), {}, "differentiable"),
         (torch.optim.SGD, {}, "without momentum"),
         (stepped, {}, "already has state"),

@@ -95,7 +95,7 @@ def moment(saved):
         (lambda s: s["state"].update({9: s["state"][3]}), "in no group"),
         (lambda s: s["param_groups"][0]["params"].pop(), r"groups of \[3\] parameters"),
         (lambda s: s["param_groups"][0].update(betas=(0.9, 0.9, 0.9)), "betas"),
-        (lambda s: s["param_groups"][0].update(amsgrad=True), "amsgrad"),
+        (lambda s: s["param_groups"][0].update(amsgrad=True), "lacks.*max_exp_avg_sq"),
         (lambda s: s.pop("state"), "lacks.*state"),
     ],
 )

@@ -42,7 +42,7 @@ def folders(tmp_path_factory, model_folder):
         ("llama", "zero1-32bit"),
         ("gpt2", "zero2-8bit"),
         ("llama", "zero3-4bit --optimizer AdEMAMix"),
-        ("gpt2", "fsdp2-8bit"),
+        ("gpt2", "fsdp2-8bit --amsgrad"),
         ("llama", "zero2-4bit-bf16master"),
         ("llama", "zero3-8bit-bf16master"),
         ("gpt2", "fsdp2-32bit-bf16master"),

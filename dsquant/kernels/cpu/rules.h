@@ -37,6 +37,27 @@ struct adam : adamw {
   }
 };
 
+struct adamw_amsgrad : adamw {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    // The maximum's range cannot tell of a tiny average, so that always gets its floor. Compared as
+    // unsigned, a NaN of either sign does reach the range.
+    adamw::advance<false>(s, e);
+    const Ints floor = lesser(magnitude_bits(e.grad), all_lanes(to_bits(kSmallestUnsigned)));
+    e.moments[1] = (Floats)greater((Words)e.moments[1], (Words)floor);
+    e.moments[2] = (Floats)greater((Words)e.moments[1], (Words)e.moments[2]);
+    e.carry = square_root(e.moments[2]);
+  }
+};
+
+struct adam_amsgrad : adamw {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    e.grad += e.weight * s.l2;
+    adamw_amsgrad::advance<Careful>(s, e);
+  }
+};
+
 struct ademamix {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {

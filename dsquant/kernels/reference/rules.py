@@ -16,18 +16,37 @@ from dsquant.kernels.rules import Scalars
 RuleResult = tuple[Tensor, Tensor, list[Tensor], list[Tensor]]
 
 
-def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+def _averages(s: Scalars, grad: Tensor, moments: list[Tensor]) -> tuple[Tensor, Tensor]:
     mean = moments[0] + (grad - moments[0]) * s.rate1
     square = moments[1] * s.beta2 + grad * grad * s.rate2
     # A gradient whose square underflows must still leave a second moment beside the first.
-    square = torch.maximum(square, grad.abs().clamp(max=SMALLEST_UNSIGNED))
+    return mean, torch.maximum(square, grad.abs().clamp(max=SMALLEST_UNSIGNED))
+
+
+def _descend(s: Scalars, weight: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
     denominator = square_root(square) * s.unbias2 + s.eps
-    weight = weight * s.decay - mean * s.step1 / denominator
+    return weight * s.decay - mean * s.step1 / denominator, denominator
+
+
+def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    mean, square = _averages(s, grad, moments)
+    weight, denominator = _descend(s, weight, mean, square)
     return grad, weight, [mean, square], [denominator, denominator]
 
 
 def adam(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
     return adamw(s, weight, grad + weight * s.l2, moments)
+
+
+def adamw_amsgrad(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    mean, square = _averages(s, grad, moments)
+    largest = torch.maximum(square, moments[2])
+    weight, denominator = _descend(s, weight, mean, largest)
+    return grad, weight, [mean, square, largest], [denominator] * 3
+
+
+def adam_amsgrad(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    return adamw_amsgrad(s, weight, grad + weight * s.l2, moments)
 
 
 def ademamix(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
@@ -54,5 +73,5 @@ def sgd(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Rule
 
 
 RULES: dict[str, Callable[[Scalars, Tensor, Tensor, list[Tensor]], RuleResult]] = {
-    rule.__name__: rule for rule in (adamw, adam, ademamix, lion, sgd)
+    rule.__name__: rule for rule in (adamw, adam, adamw_amsgrad, adam_amsgrad, ademamix, lion, sgd)
 }

@@ -12,18 +12,41 @@ from dsquant.kernels.triton.primitives import quotient
 
 
 @triton.jit
-def adamw(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+def _averages(s: tl.tuple, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     mean = tl.fma(grad - moments[0], s.rate1, moments[0])
     square = tl.fma(moments[1], s.beta2, grad * grad * s.rate2)
-    square = tl.maximum(square, tl.minimum(tl.abs(grad), SMALLEST_UNSIGNED))
+    return mean, tl.maximum(square, tl.minimum(tl.abs(grad), SMALLEST_UNSIGNED))
+
+
+@triton.jit
+def _descend(s: tl.tuple, weight: tl.tensor, mean: tl.tensor, square: tl.tensor) -> tl.tuple:
     denominator = tl.fma(tl.sqrt(square), s.unbias2, s.eps)
-    weight = tl.fma(weight, s.decay, quotient(mean * -s.step1, denominator))
+    return tl.fma(weight, s.decay, quotient(mean * -s.step1, denominator)), denominator
+
+
+@triton.jit
+def adamw(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    mean, square = _averages(s, grad, moments)
+    weight, denominator = _descend(s, weight, mean, square)
     return grad, weight, (mean, square), (denominator, denominator)
 
 
 @triton.jit
 def adam(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     return adamw(s, weight, grad + weight * s.l2, moments)
+
+
+@triton.jit
+def adamw_amsgrad(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    mean, square = _averages(s, grad, moments)
+    largest = tl.maximum(square, moments[2])
+    weight, denominator = _descend(s, weight, mean, largest)
+    return grad, weight, (mean, square, largest), (denominator, denominator, denominator)
+
+
+@triton.jit
+def adam_amsgrad(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    return adamw_amsgrad(s, weight, grad + weight * s.l2, moments)
 
 
 @triton.jit
