@@ -57,10 +57,16 @@ def update(
     for (device, variant), positions in batches.items():
         run = functools.partial(backend_for(device).update, variant, scalars, step_seed)
         batch = [jobs[position] for position in positions]
+        parts = [(number, part) for number, job in enumerate(batch) for part in job.split_runs()]
         if paged and paging.applies_to(device):
-            launch = paging.stream(device, batch, run)
+            launch = paging.stream(device, [part for _, part in parts], run)
         else:
-            launch = _update_in_place(batch, run)
+            launch = _update_in_place([part for _, part in parts], run)
+        if launch and len(parts) > len(batch):
+            offsets = [(n, part.grad.data_ptr() - batch[n].grad.data_ptr()) for n, part in parts]
+            # With other strides, the next gradient's parts could lie elsewhere.
+            dense = all(job.weight.is_contiguous() and job.grad.is_contiguous() for job in batch)
+            launch = functools.partial(_launch_parts, launch, offsets) if dense else None
         if launch:
             launches.append((positions, launch))
         else:
@@ -68,6 +74,13 @@ def update(
     for copy, weight in copy_afterwards:
         copy.view(weight.shape).copy_(weight)
     return launches if repeatable and not copy_afterwards else None
+
+
+def _launch_parts(
+    launch: Launch, offsets: list[tuple[int, int]], scalars: Scalars, seed: int, grads: list[int]
+) -> None:
+    """`offsets` has, for each part, its job's number and where it starts in that job's gradient."""
+    launch(scalars, seed, [grads[number] + offset for number, offset in offsets])
 
 
 def _update_in_place(jobs: list[Job], run: Callable[[list[Job]], Launch | None]) -> Launch | None:

@@ -17,6 +17,14 @@ GRAD_COLUMN = 6  # of Job.table_row()
 Launch = Callable[[Scalars, int, list[int]], None]
 
 
+class Run(NamedTuple):
+    """Rows of a shard that follow one another in the whole tensor too, and make one view."""
+
+    row: int
+    rows: int
+    origin: int
+
+
 class Job(NamedTuple):
     """One tensor's update. Its moments share one layout, whose shape is the weight's."""
 
@@ -29,6 +37,7 @@ class Job(NamedTuple):
     correction: torch.Tensor | None = None  # the master weight's further bits
     # Receives a float32 weight's new value, rounded to the nearest 16-bit float. It is contiguous.
     copy: torch.Tensor | None = None
+    runs: tuple[Run, ...] = ()  # where the global index jumps between rows; no backend gets any
 
     @property
     def master_bits(self) -> int:
@@ -65,6 +74,16 @@ class Job(NamedTuple):
             for whole in (self.correction, self.copy)
         )
         return Job(weight, grad, moments, self.key, origin, self.row_stride, correction, copy)
+
+    def split_runs(self) -> list["Job"]:
+        """The same work, as jobs without runs."""
+        jobs = []
+        for row, rows, origin in self.runs:
+            region = Region(row, rows, 0, self.layout.cols)
+            span = region.span_in(self.layout)
+            (weight,), (grad,) = views_of_span(self.weight, *span), views_of_span(self.grad, *span)
+            jobs.append(self.region(region, weight, grad)._replace(origin=origin))
+        return jobs or [self]
 
     def map_state(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Job":
         return self._replace(

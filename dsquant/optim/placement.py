@@ -5,6 +5,7 @@ checkpoints do not depend on the world size.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from dsquant.config import SMALLEST_QUANTIZED
 from dsquant.errors import UnsupportedError
 from dsquant.kernels import pinned
 from dsquant.kernels.formats import BLOCK_SIZES, LARGEST_BLOCK, SMALLEST_BLOCK, Codec, Layout
+from dsquant.kernels.jobs import Run
 from dsquant.kernels.rules import Moment
 from dsquant.optim import flattened
 
@@ -28,6 +29,7 @@ class Placement(NamedTuple):
     whole: Layout
     origin: int  # global index of the shard's first element
     row_stride: int
+    runs: tuple[Run, ...] = ()  # where one origin and stride cannot describe all rows
 
 
 class Home(NamedTuple):
@@ -47,6 +49,11 @@ class Home(NamedTuple):
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def cut_dimensions(tensor: torch.Tensor) -> list[int]:
+    placements: Any = tensor.placements if isinstance(tensor, DTensor) else ()
+    return [placement.dim for placement in placements if not placement.is_replicate()]
 
 
 def distribute_like(param: torch.Tensor, shard: torch.Tensor, shape: tuple[int, ...]) -> Any:
@@ -88,7 +95,7 @@ def _place_shard(spec: Any, moments: tuple[Moment, ...], bits: int) -> Placement
         raise UnsupportedError(f"a parameter of shape {shape} is placed as {spec.placements}")
     # The shards of a vector would cut blocks.
     bits = bits if len(shape) > 1 else 32
-    codecs, _, whole, _, _ = _place_whole(spec.shape, moments, bits)
+    codecs, _, whole, *_ = _place_whole(spec.shape, moments, bits)
 
     pieces = [1] * len(shape)
     for placement, ranks in zip(spec.placements, spec.mesh.shape, strict=True):
@@ -108,9 +115,38 @@ def _place_shard(spec: Any, moments: tuple[Moment, ...], bits: int) -> Placement
                 )
         whole = Layout(shape, block, len(shape) - cut)
 
-    local_shape, offset = compute_local_shape_and_global_offset(shape, spec.mesh, spec.placements)
-    layout = Layout(tuple(local_shape), whole.block_size, whole.row_dims)
-    origin = sum(index * math.prod(shape[dim + 1 :]) for dim, index in enumerate(offset))
-    # An index of dimension 0 keeps its noise wherever that dimension is cut.
-    row_stride = math.prod(shape[1:]) // max(math.prod(layout.row_shape[1:]), 1)
-    return Placement(codecs, layout, whole, origin, row_stride)
+    indices = [_own_indices(spec, dim) for dim in range(len(shape))]
+    layout = Layout(tuple(map(len, indices)), whole.block_size, whole.row_dims)
+    if not layout.blocks:
+        return Placement(codecs, layout, whole, 0, whole.cols)
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    origin = sum(int(own[0]) * stride for own, stride in zip(indices, strides, strict=True))
+    runs = _runs(indices[: len(whole.row_shape)], whole, origin % whole.cols)
+    return Placement(codecs, layout, whole, origin, whole.cols, runs if len(runs) > 1 else ())
+
+
+def _own_indices(spec: Any, dim: int) -> torch.Tensor:
+    """The global indices that this rank has of `dim`. A strided shard's may have gaps."""
+    coordinate = spec.mesh.get_coordinate()
+    indices = torch.arange(spec.shape[dim] if coordinate is not None else 0, device="cpu")
+    for placement, ranks, rank in zip(
+        spec.placements, spec.mesh.shape, coordinate or (), strict=False
+    ):
+        if not placement.is_replicate() and placement.dim == dim:
+            along = indices.view(*[1] * dim, len(indices))
+            indices = placement._split_tensor(along, ranks, with_padding=False)[0][rank].flatten()
+    return indices
+
+
+def _runs(indices: list[torch.Tensor], whole: Layout, column: int) -> tuple[Run, ...]:
+    """The shard's rows, in stretches that are consecutive in the whole parameter too."""
+    rows = torch.zeros(1, dtype=torch.int64, device="cpu")
+    for own, size in zip(indices, whole.row_shape, strict=True):
+        rows = (rows[:, None] * size + own).flatten()
+    jumps = ((rows.diff() != 1).nonzero().flatten() + 1).tolist()
+    # Each also stays inside one index of the dimensions before the last cut, and so is one view.
+    last = max((dim for dim, own in enumerate(indices) if len(own) < whole.shape[dim]), default=0)
+    starts = sorted({*jumps, *range(0, len(rows), math.prod(map(len, indices[last:])))})
+    origins = (rows[starts] * whole.cols + column).tolist()
+    spans = itertools.pairwise([*starts, len(rows)])
+    return tuple(Run(a, b - a, origin) for (a, b), origin in zip(spans, origins, strict=True))

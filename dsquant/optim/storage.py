@@ -62,7 +62,15 @@ class Storage(NamedTuple):
         if not isinstance(key, int) or not self._fits(correction):
             return None
         position = placement.origin, placement.row_stride
-        return Job(weight, grad, tuple(encoded), key & noise.MASK, *position, correction)
+        return Job(
+            weight,
+            grad,
+            tuple(encoded),
+            key & noise.MASK,
+            *position,
+            correction,
+            runs=placement.runs,
+        )
 
     def _fits(self, correction: Any) -> bool:
         if correction is None or self.correction_dtype is None:
