@@ -1,5 +1,7 @@
 """The optimizers."""
 
+import wrapt
+
 from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.ademamix import AdEMAMix
 from dsquant.optim.aliases import (
@@ -62,3 +64,5 @@ __all__ = [
     "SGD8bit",
     "SGD32bit",
 ]
+
+wrapt.register_post_import_hook(f"{__name__}.dcp_loading:install", "torch.distributed.checkpoint")

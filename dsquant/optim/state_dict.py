@@ -10,9 +10,12 @@ from torch.utils._pytree import tree_leaves
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.kernels.formats import CORRECTION_DTYPES, Encoded, Layout
 from dsquant.optim import flattened, masters, moments, peers
-from dsquant.optim.placement import Placement, distribute_like, local
+from dsquant.optim.placement import cut_dimensions, distribute_like, local
 from dsquant.optim.storage import Storage, step_counter
 from dsquant.tensors import QuantizedState, stored
+
+DROPS_CORRECTIONS = "master weights to the weights' own bits, without their corrections"
+SHORTENS_CORRECTIONS = "32-bit master weights to 24 bits"
 
 
 def pack(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +40,14 @@ def as_floats(state: Mapping[str, Any]) -> dict[str, Any]:
     return floats
 
 
+def notes(saved: Mapping[Any, Any], groups: list[dict[str, Any]]) -> dict[Any, Any]:
+    """What a script keeps in `optimizer.state` beside the parameters' dicts, as PyTorch allows."""
+    known = {key for group in groups for key in group["params"]}
+    return {
+        k: value for k, value in saved.items() if k not in known and not isinstance(value, Mapping)
+    }
+
+
 def shares_memory(saved: Any, live: Mapping[torch.Tensor, Mapping[str, Any]]) -> bool:
     """Whether `saved` came from this state's own state_dict(), as for loading in place."""
 
@@ -44,7 +55,9 @@ def shares_memory(saved: Any, live: Mapping[torch.Tensor, Mapping[str, Any]]) ->
         tensors = (local(leaf) for leaf in tree_leaves(nest) if torch.is_tensor(leaf))
         return {tensor.data_ptr() for tensor in tensors if type(tensor) is torch.Tensor} - {0}
 
-    return bool(addresses(saved) & addresses([pack(state) for state in live.values()]))
+    return bool(
+        addresses(saved) & addresses([pack(s) for s in live.values() if isinstance(s, Mapping)])
+    )
 
 
 def _pack_moment(moment: Any) -> Any:
@@ -81,7 +94,7 @@ def unpack(
     converted = set()
     for kind, codec in zip(kinds, placement.codecs, strict=True):
         moment_name = f"{kind.name} of {name}"
-        shard = _local_shard(saved[kind.name], param, placement, moment_name)
+        shard = local_shard(saved[kind.name], param, placement.whole, moment_name)
         try:
             encoded = moments.recode(shard, codec, placement.layout, home)
         except ConfigError as error:
@@ -99,11 +112,11 @@ def unpack(
         its_name = f"{masters.KEY} of {name}"
         shard = _local_correction(saved[masters.KEY], param, its_name)
         if correction is None:
-            converted.add("master weights to the weights' own bits, without their corrections")
+            converted.add(DROPS_CORRECTIONS)
         else:
             correction.copy_(masters.recode(shard, correction.dtype, its_name))
             if (shard.dtype, correction.dtype) == (torch.int16, torch.int8):
-                converted.add("32-bit master weights to 24 bits")
+                converted.add(SHORTENS_CORRECTIONS)
     return state, converted
 
 
@@ -111,7 +124,7 @@ def _local_correction(saved: Any, param: torch.Tensor, name: str) -> torch.Tenso
     if torch.is_tensor(saved) and saved.dtype in CORRECTION_DTYPES.values():  # live state
         saved = masters.pack(saved)
     stored_form = masters.stored_tensor(saved, param.shape, name)
-    return masters.from_stored(_shard_like(stored_form, param, name))
+    return masters.from_stored(shard_like(stored_form, param, name))
 
 
 def _counter(value: Any, name: str) -> int:
@@ -121,24 +134,27 @@ def _counter(value: Any, name: str) -> int:
     return int(number)
 
 
-def _local_shard(saved: Any, param: torch.Tensor, placement: Placement, name: str) -> torch.Tensor:
-    """This rank's part of a stored moment, as floats or as a QuantizedState."""
+def local_shard(saved: Any, param: torch.Tensor, whole: Layout | None, name: str) -> torch.Tensor:
+    """This rank's part of a stored moment, as floats or as a QuantizedState.
+
+    `whole` is a layout that is known to suit the shards.
+    """
     moment, shape = stored.read_moment(saved, name)
     if shape != param.shape:
         raise CheckpointError(f"{name} has shape {shape}, and the parameter {tuple(param.shape)}")
     if not isinstance(moment, Encoded):
-        return _shard_like(moment, param, name)
+        return shard_like(moment, param, name)
 
     codec, layout, codes, scales = moment
-    if isinstance(param, DTensor) and layout != placement.whole:
+    if layout != whole and any(dim >= len(layout.row_shape) for dim in cut_dimensions(param)):
         # Blocks of another size may straddle the shards.
         codes, scales = (_gathered(part) for part in (codes, scales))
         encoded = Encoded(codec, layout, codes, scales)
         stored.check_scales(encoded, name)
-        return _shard_like(QuantizedState(encoded).dequantize(), param, name)
-    layout = Layout(placement.layout.shape, layout.block_size, layout.row_dims)
+        return shard_like(QuantizedState(encoded).dequantize(), param, name)
+    layout = Layout(tuple(local(param).shape), layout.block_size, layout.row_dims)
     encoded = Encoded(
-        codec, layout, _shard_like(codes, param, name), _shard_like(scales, param, name)
+        codec, layout, shard_like(codes, param, name), shard_like(scales, param, name)
     )
     stored.check_scales(encoded, name)
     return QuantizedState(encoded)
@@ -148,7 +164,7 @@ def _gathered(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def _shard_like(tensor: torch.Tensor, param: torch.Tensor, name: str) -> torch.Tensor:
+def shard_like(tensor: torch.Tensor, param: torch.Tensor, name: str) -> torch.Tensor:
     if not isinstance(tensor, DTensor):
         if isinstance(param, DTensor):  # a full state dict, which every rank holds
             tensor = distribute_tensor(

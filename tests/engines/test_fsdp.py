@@ -396,9 +396,9 @@ def load_what_does_not_fit(folder):
     dcp.save(state, checkpoint_id=folder)
     with pytest.raises(DSQuantError, match="'experts' has format version 2.*load one again"):
         dcp_load(*start("fsdp2"), folder)
-    with pytest.raises(dcp.CheckpointException, match=r"Size mismatch.*exp_avg\.codes"):
+    with pytest.raises(DSQuantError, match="'?experts.* has format version 2"):
         dcp_load(*start("fsdp2", bits=4), folder)
-    with pytest.raises(dcp.CheckpointException, match="Missing key.*exp_avg_slow"):
+    with pytest.raises(DSQuantError, match="this optimizer keeps .*exp_avg_slow"):
         dcp_load(*start("fsdp2", "AdEMAMix"), folder)
     with pytest.raises(DSQuantError, match="is another shard"):
         start("hsdp")[1].load_state_dict(optimizer.state_dict())
