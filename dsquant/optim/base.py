@@ -285,9 +285,10 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
             keys = (key for group in state_dict["param_groups"] for key in group["params"])
             params = (param for group in self.param_groups for param in group["params"])
             flat = {key for key, p in zip(keys, params, strict=True) if flattened.is_flattened(p)}
-            state_dict["state"] = {
+            state_dict["state"] |= {
                 key: stored_state.as_floats(state) if key in flat else stored_state.pack(state)
                 for key, state in state_dict["state"].items()
+                if isinstance(state, Mapping)
             }
 
         with self.register_state_dict_post_hook(pack, prepend=True):
@@ -308,8 +309,11 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
                     f"{error}. This state dict shares the optimizer's memory: if a checkpoint was "
                     "read into it, the state is changed, so load one again before training."
                 ) from None
-            # PyTorch would cast the moments to each parameter's dtype.
-            return {"state": {}, "param_groups": groups}
+            # PyTorch would cast the moments to each parameter's dtype, so it gets only the rest.
+            return {
+                "state": stored_state.notes(state_dict["state"], groups),
+                "param_groups": groups,
+            }
 
         with (
             self.register_load_state_dict_pre_hook(unpack),
@@ -341,7 +345,8 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
 
     @torch.no_grad()
     def _loaded_states(self, saved: State, groups: list[State]) -> dict[torch.Tensor, State]:
-        if strays := saved.keys() - {key for group in groups for key in group["params"]}:
+        known = {key for group in groups for key in group["params"]}
+        if strays := saved.keys() - known - stored_state.notes(saved, groups).keys():
             raise CheckpointError(f"the state dict has state for {strays}, which is in no group")
         states = {}
         for number, (group, ours) in enumerate(zip(groups, self.param_groups, strict=True)):

@@ -62,7 +62,8 @@ def memory_report(optimizer: Any) -> MemoryReport:
         raise ConfigError(f"memory_report needs an optimizer, not a {type(optimizer).__name__}")
 
     parameters = codes = scales = unquantized = elements = corrections = swapped = 0
-    for state in inner.state.values():
+    states = {key: state for key, state in inner.state.items() if torch.is_tensor(key)}
+    for state in states.values():
         shards = {key: local(value) for key, value in state.items() if key != "step"}
         shards = {key: shard for key, shard in shards.items() if torch.is_tensor(shard)}
         parameters += max((shard.numel() for shard in shards.values()), default=0)
@@ -79,7 +80,7 @@ def memory_report(optimizer: Any) -> MemoryReport:
                 unquantized += size
             swapped += size * shard.is_meta
     # ZeRO-3 keeps its groups empty between steps.
-    params = {*inner.state, *(param for group in inner.param_groups for param in group["params"])}
+    params = {*states, *(param for group in inner.param_groups for param in group["params"])}
     weights = sum(local(param).nbytes for param in params)
     grads = [local(param.grad) for param in params if param.grad is not None]
     grads = [grad for grad in grads if not release.is_released(grad)]
