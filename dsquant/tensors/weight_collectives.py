@@ -90,7 +90,7 @@ def scatter(
         return NotImplemented
     data = weight.to_flat(torch.uint8)
     sent = [
-        [torch.empty_like(weight).copy_(shard).to_flat(torch.uint8) for shard in shards]  # type: ignore[attr-defined]
+        [weight.clone().copy_(shard).to_flat(torch.uint8) for shard in shards]  # type: ignore[attr-defined]
         for shards in ins
     ]
     work = _finish(op([data], sent, *rest)[1])

@@ -171,7 +171,9 @@ def collectives(format):
     ranks, rank = dist.get_world_size(), dist.get_rank()
     whole = QuantizedWeight.from_float(torch.randn(3 * ranks, 128), format)
     shards = whole.chunk(ranks)
-    joined, listed = torch.empty_like(whole), [torch.empty_like(part) for part in shards]
+    joined, *listed = (
+        QuantizedWeight.from_float(torch.zeros_like(each), format) for each in (whole, *shards)
+    )
     dist.all_gather_into_tensor(joined, shards[rank])
     dist.all_gather(listed, shards[rank])
     received = distribute_tensor(whole, mesh(ranks), [Shard(0)]).to_local()

@@ -107,6 +107,35 @@ def test_new_weights_are_zeros_and_other_buffers_are_plain(symmetric):
     assert type(weight.new_zeros(3, 64)) is type(torch.randn_like(weight)) is torch.Tensor
 
 
+@pytest.mark.parametrize(
+    "factory",
+    [
+        *(torch.zeros_like, torch.empty_like, torch.ones_like, torch.rand_like),
+        lambda weight: torch.zeros_like(weight.to("meta"), device="cpu"),
+        lambda weight: torch.empty_like(weight, device=weight.device),
+        lambda weight: torch.full_like(weight, 2),
+        lambda weight: weight.new_zeros(weight.shape),
+        lambda weight: weight.new_zeros(35, 64),
+        lambda weight: weight.new_empty(32, 64),
+        lambda weight: weight.new_zeros(weight.chunk(2, dim=1)[0].shape),
+        lambda weight: weight.new_ones(32, 64),
+        lambda weight: weight.new_full((32, 64), 2),
+        lambda weight: weight.new_empty_strided((32, 64), (64, 1)),
+    ],
+)
+def test_a_scratch_buffer_holds_what_is_put_in_it(factory):
+    buffer = factory(make(group_dim=0))
+    buffer[:] = values = torch.randn(buffer.shape)
+    assert type(buffer) is torch.Tensor
+    assert torch.equal(buffer, values)
+
+
+def test_to_empty_keeps_a_weight_packed_also_on_its_own_device():
+    layer = torch.nn.Linear(64, 16)
+    layer.weight = torch.nn.Parameter(make(), requires_grad=False)
+    assert type(layer.to_empty(device="cpu").weight) is QuantizedWeight
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("offset", [0, 1])
 def test_the_flat_form_survives_odd_sizes_and_addresses(dtype, offset):
