@@ -65,4 +65,6 @@ __all__ = [
     "SGD32bit",
 ]
 
-wrapt.register_post_import_hook(f"{__name__}.dcp_loading:install", "torch.distributed.checkpoint")
+_DCP = "torch.distributed.checkpoint"
+wrapt.register_post_import_hook(f"{__name__}.dcp_loading:install", _DCP)
+wrapt.register_post_import_hook(f"{__name__}.full_loading:install", f"{_DCP}.state_dict")

@@ -357,8 +357,11 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
                     states[param] = self._unpack(saved[key], param, storage, name)
         return states
 
-    def _unpack(self, saved: State, param: torch.Tensor, storage: Storage, name: str) -> State:
+    def _unpack(
+        self, saved: State, param: torch.Tensor, storage: Storage, name: str, key: int | None = None
+    ) -> State:
+        """`key` is the noise key for state that has none, if `param` only stands in for ours."""
         state, converted = stored_state.unpack(saved, param, storage, name)
         for change in converted:
             warnings.warn(f"{type(self).__name__} is converting {change}", stacklevel=1)
-        return {"noise_key": self._identity(param).noise_key, **state}
+        return {"noise_key": self._identity(param).noise_key if key is None else key, **state}

@@ -46,7 +46,9 @@ def install(_: Any) -> None:
 def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     planner = arguments["planner"] = arguments.get("planner") or dcp.DefaultLoadPlanner()
-    if not (isinstance(planner, dcp.DefaultLoadPlanner) and planner.flatten_state_dict):
+    if not (
+        isinstance(planner, dcp.DefaultLoadPlanner) and vars(planner).get("flatten_state_dict")
+    ):
         return original(**arguments)
     fit = _Fit(planner)
 
@@ -85,6 +87,7 @@ class _Fit:
         self._planner = planner
         self._afterwards: list[Callable[[], Any]] = []
         self._conversions: set[str] = set()
+        self._unread: list[str] = []
 
     def adjust(self) -> None:
         assert self._planner.metadata is not None
@@ -106,6 +109,11 @@ class _Fit:
                     self._adjust_state(states + name.removesuffix("step"))
         for group in ours:
             self._adjust_group(group)
+            label = group.removeprefix(f"{groups[group]}param_groups.")[:-1]
+            for parameter in self._wanted.get(group + "params", [label]):
+                stem = f"{groups[group]}state.{parameter}."
+                if self._file_keys.under(stem) and not self._wanted_keys.under(stem):
+                    self._unread.append(stem[:-1])
 
     def finish(self) -> None:
         with torch.no_grad():
@@ -113,6 +121,13 @@ class _Fit:
                 work()
         for change in sorted(self._conversions):
             warnings.warn(f"dsquant is converting {change}", stacklevel=1)
+        if self._unread:
+            warnings.warn(
+                f"dsquant: the saved state of {len(self._unread)} parameter(s), such as "
+                f"{self._unread[0]}, was not read, since the optimizer had none to read it into. "
+                "Take the state dict from get_state_dict, before the optimizer's first step.",
+                stacklevel=1,
+            )
 
     def _refuse_codes_for_floats(self, key: str) -> None:
         if key not in self._file and f"{key}.layout.block_size" in self._file:

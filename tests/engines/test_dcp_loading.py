@@ -152,6 +152,12 @@ def test_a_parameter_whose_gradients_were_zero_resumes(tmp_path, old):
     assert not floats(state["exp_avg_sq"]).any()
 
 
+def test_state_that_has_nowhere_to_go_is_warned_of(tmp_path):
+    dcp.save({"optimizer": job(ours(), 2)[1]}, checkpoint_id=tmp_path)
+    with pytest.warns(UserWarning, match="2 parameter.*optimizer.state.0, was not read"):
+        dcp.load({"optimizer": job(ours())[1]}, checkpoint_id=tmp_path)
+
+
 def test_the_planner_can_be_used_again_and_other_failures_are_dcps_own(tmp_path):
     dcp.save({"weight": torch.ones(3)}, checkpoint_id=tmp_path)
     planner, state = dcp.DefaultLoadPlanner(), {"weight": torch.zeros(3)}
@@ -208,6 +214,33 @@ def test_the_moments_arrive_under_another_sharding(ranks, tmp_path, old, new, fl
             assert error <= (0.06 if new[2] == 8 else 0), (name, key)
 
 
+def through_a_full_state_dict(kind, old, bits, broadcast):
+    model, optimizer = fsdp_jobs.start(kind, *old)
+    fsdp_jobs.feed(model, optimizer, range(3))
+    options = StateDictOptions(full_state_dict=True, cpu_offload=broadcast)
+    saved = get_optimizer_state_dict(model, optimizer, options=options)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    with pytest.raises(DSQuantError, match="lacks .*exp_avg_slow"):
+        set_optimizer_state_dict(*fsdp_jobs.start(kind, "AdEMAMix"), saved, options=options)
+
+    loaded, oracle = (fsdp_jobs.start(kind, bits=bits) for _ in range(2))
+    set_optimizer_state_dict(*loaded, saved, options=options)
+    oracle[1].load_state_dict(optimizer.state_dict())
+    for each in (loaded, oracle):
+        fsdp_jobs.feed(*each, [3])
+    assert_identical(fsdp_jobs.gathered(*loaded), fsdp_jobs.gathered(*oracle))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("broadcast", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "old", "bits"),
+    [("fsdp2", ["torch"], 8), ("ddp", ["torch"], 4), ("fsdp2", ["AdamW", 8], 32)],
+)
+def test_a_full_state_dict_of_another_form_reaches_every_rank(ranks, kind, old, bits, broadcast):
+    ranks(2).run(through_a_full_state_dict, kind, old, bits, broadcast)
+
+
 def adopt_on_gpus(folder):
     device = own_device()
     ranks = init_device_mesh(device.type, (dist.get_world_size(),))
@@ -230,6 +263,14 @@ def adopt_on_gpus(folder):
         set_optimizer_state_dict(model, optimizer, state["app"])
         found = floats(local(optimizer.state[model[3].weight]["exp_avg"])).cpu()
         torch.testing.assert_close(found, floats(QuantizedState.from_float(exact)).cpu())
+
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    saved = get_optimizer_state_dict(model, plain, options=options)
+    optimizer = dsquant.AdamW(model.parameters())
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_optimizer_state_dict(model, optimizer, saved, options=options)
+    broadcast = floats(local(optimizer.state[model[3].weight]["exp_avg"])).cpu()
+    torch.testing.assert_close(broadcast, found)
 
 
 def test_on_gpus_floats_are_quantized_a_chunk_at_a_time(gpu_ranks, tmp_path):

@@ -308,6 +308,14 @@ def test_master_corrections_resume_bit_for_bit(ranks, tmp_path, count, kind, rou
     ranks(count).run(resumes, kind, route, str(tmp_path), variant)
 
 
+@pytest.mark.parametrize(
+    ("count", "kind", "route"), [(4, "tp", through_flat_dcp), (3, "fsdp1", through_dcp)]
+)
+def test_amsgrad_resumes_bit_for_bit(ranks, tmp_path, count, kind, route):
+    variant = ("AdamW", 8, torch.float32, {"amsgrad": True})
+    ranks(count).run(resumes, kind, route, str(tmp_path), variant)
+
+
 def float32_weights():
     model, optimizer = start("fsdp2", "AdamW", 8, torch.bfloat16, {"master_bits": 32})
     original = start("fsdp2")[0].state_dict()
