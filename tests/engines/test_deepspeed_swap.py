@@ -46,6 +46,7 @@ def swapped_and_resumed(folder, bits, **options):
         (1, (8, 4, 8), {"pipeline": "write", "dtype": "fp16", "name": "Lion"}),
         (1, (8, 8, 8), {"weights": True, "dtype": "fp32", "fast_init": True}),
         (1, (8, 4, 32), {"name": "SGD", "params": {"master_bits": 24}}),
+        (1, (8, 4, 32), {"params": {"amsgrad": True}}),
         (2, (8, 32, 4), {"name": "AdEMAMix", "dtype": "fp16"}),
         (2, (4, 8, 8), {"pipeline": "plain", "weights": True}),
     ],

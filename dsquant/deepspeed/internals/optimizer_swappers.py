@@ -17,6 +17,7 @@ from dsquant.deepspeed import aio
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.state_files import SMALLER_SUB_GROUPS, StateFiles
 from dsquant.errors import ConfigError, DSQuantError, SwapError
+from dsquant.kernels.rules import mean_bits
 from dsquant.swapping import locked_bytes
 
 
@@ -31,7 +32,7 @@ def buffers_needed(swap_config: Any) -> int:
 
 def _locked_bytes(swap_config: Any, optimizer: Any, elements: int) -> int:
     """At most, so that one error gives the whole figure."""
-    bits = max(group["bits"] for group in optimizer.param_groups)
+    bits = mean_bits(optimizer._moments, max(group["bits"] for group in optimizer.param_groups))
     return locked_bytes(elements, sub_groups_in_memory(swap_config), len(optimizer._moments), bits)
 
 
