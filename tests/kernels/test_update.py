@@ -53,7 +53,7 @@ def hostile_optimizer(cls, bits, dtype, master_bits, shapes, seed, device):
     options = dict(bits=bits, master_bits=master_bits, seed=seed, maximize=seed % 2 == 1)
     generator = torch.Generator().manual_seed(seed)
     for param in params:  # down to float16's subnormals
-        param.data *= 10 ** -(7 * torch.rand(param.shape, generator=generator)).to(param)
+        param.data *= (10 ** -(7 * torch.rand(param.shape, generator=generator))).to(param)
     return cls(params, lr=0.01 / 10 ** (seed % 3 * 3), weight_decay=0.1, **options)
 
 
