@@ -89,7 +89,8 @@ def require_file_as_written(path: str | Path) -> None:
 
 
 def _hash(data: Any) -> int:
-    return xxhash.xxh3_64_intdigest(data)  # which releases the GIL
+    """This releases the GIL. `xxh3_64_intdigest` keeps it in xxhash 3.5, so threads would idle."""
+    return xxhash.xxh3_64(data).intdigest()
 
 
 def wait_in_background(wait: Callable[[], None]) -> Future[None] | None:
