@@ -8,7 +8,7 @@ import torch
 import dsquant
 from tests.hf import engine_jobs as jobs
 from tests.hf.support import TOKENS, tiny
-from tests.simulated_gpu.ranks import own_device
+from tests.simulated_gpu.ranks import ddp_resume_tolerance, own_device
 from tests.support import ROOT, assert_identical
 
 
@@ -53,7 +53,9 @@ def through_accelerate(folder, environment):
 
     _, optimizer, whole = run("whole", 4)
     assert dsquant.memory_report(jobs.innermost(optimizer)).codes > 0
-    assert run("parts", 2)[2] + run("parts", 2, "--resume")[2] == whole
+    parts = run("parts", 2)[2] + run("parts", 2, "--resume")[2]
+    under_ddp = not any(key.startswith("ACCELERATE_USE_") for key in environment)
+    assert parts == pytest.approx(whole, abs=ddp_resume_tolerance() if under_ddp else 0)
 
 
 @pytest.mark.parametrize(

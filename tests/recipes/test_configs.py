@@ -9,7 +9,7 @@ import pytest
 from dsquant.config import read_config
 from tests.recipes.commands import configs, error_of, losses, printed_in_rank, summary, with_flag
 from tests.simulated_gpu.device import triton_kernels
-from tests.simulated_gpu.ranks import on_cards
+from tests.simulated_gpu.ranks import ddp_resume_tolerance, on_cards
 from tests.support import ROOT, backend
 
 pytestmark = pytest.mark.slow
@@ -65,9 +65,11 @@ def check_config(ranks, tmp_path, short, model_folder, config):
     assert error_of(ranks, *common, "--output", whole) is None
     shutil.copytree(whole, parts, ignore=shutil.ignore_patterns("step-5", "summary.json"))
     assert error_of(ranks, *common, "--output", parts, "--resume") is None
-    assert losses(parts) == losses(whole)
+    tolerance = ddp_resume_tolerance() if config.name.startswith("ddp") else 0
+    for resumed, expected in zip(losses(parts), losses(whole), strict=True):
+        assert resumed == pytest.approx(expected, abs=tolerance)
     result, optimizer = summary(whole), read_config(config)["optimizer"]
-    assert summary(parts)["held_out_loss"] == result["held_out_loss"]
+    assert summary(parts)["held_out_loss"] == pytest.approx(result["held_out_loss"], abs=tolerance)
     assert result["held_out_loss"] < result["held_out_loss_before"] - 0.05
     assert f"{optimizer['type'][7:].lower()}{optimizer['params']['bits']}bit" in config.name
     least = least_state_bytes(optimizer)

@@ -16,6 +16,13 @@ def on_cards():
     return os.environ.get("DSQUANT_TEST_CARDS") == "1"
 
 
+def ddp_resume_tolerance():
+    """DDP lays its buckets out anew after a process's first step. With more than two ranks that
+    changes the order of the sums, so the first step after a resume rounds differently.
+    """
+    return 2e-3 if on_cards() and torch.cuda.device_count() > 2 else 0
+
+
 def own_device():
     """Inside a rank: its GPU."""
     return torch.device(torch.accelerator.current_accelerator().type, int(os.environ["LOCAL_RANK"]))
@@ -58,6 +65,10 @@ def _set_up():
     if on_cards():  # the tests compare runs bit for bit
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True, warn_only=True)
+        # Under `warn_only`, the fused attentions keep a backward pass that varies between runs.
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         simulated_gpu.install()
