@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dsquant import hf, observers
+from dsquant import deepspeed_import, hf, observers
 from dsquant.errors import DSQuantError
 from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion
 from dsquant.optim.groups import parameter_groups
@@ -47,6 +47,7 @@ _NEEDS_TRANSFORMERS = {
 }
 
 hf.join_when_imported()
+deepspeed_import.join_when_imported()
 
 
 def __getattr__(name: str) -> Any:

@@ -37,12 +37,6 @@ def crc32(path: Path) -> int:
     return value
 
 
-def is_cut_short(path: Path) -> bool:
-    """For a file of torch.save, which is a zip archive unless it is in the legacy format."""
-    with path.open("rb") as file:
-        return b"PK".startswith(file.read(2)) and not zipfile.is_zipfile(file)
-
-
 def damage_in(
     path: Path, start: int = 0, length: int | None = None, *, tensors: bool = True
 ) -> str | None:

@@ -10,12 +10,13 @@ LAYERS = [
     {"recipes", "plan", "doctor"},
     {"__init__"},
     {"deepspeed", "fsdp", "hf"},
-    {"convert", "observers"},
+    {"convert", "observers", "deepspeed_import"},
     {"optim", "weights"},
     {"tensors"},
     {"kernels"},
     {"collectives"},
-    {"config", "syntax", "textfiles", "swapping", "heap", "integrity", "log", "errors"},
+    {"config", "syntax", "textfiles", "swapping", "heap", "integrity", "locking"},
+    {"log", "errors"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 HOMES = {

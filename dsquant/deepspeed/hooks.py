@@ -1,26 +1,24 @@
-"""The steps of DeepSpeed's set-up and loading that dsquant joins. Other jobs pass through."""
+"""The steps of DeepSpeed's set-up that dsquant joins. Other jobs pass through."""
 
-import contextlib
 import functools
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
 
-from dsquant import integrity, kernels, log
+from dsquant import kernels, log
 from dsquant.config import read_config
-from dsquant.deepspeed import block, internals, optimizers, swapped_checkpoints, universal_guard
-from dsquant.deepspeed.internals import copied_swap_folder, copy_back, optimizer_offload, parking
+from dsquant.deepspeed import block, checkpoints, internals, optimizers, universal_guard
+from dsquant.deepspeed.internals import copy_back, optimizer_offload, parking
 from dsquant.deepspeed.internals.optimizer_offload import swapper_of
-from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.misspellings import refuse_misspelt_keys
 from dsquant.deepspeed.quoted import unquoted
 from dsquant.deepspeed.refusals import refuse_unsupported
-from dsquant.errors import CheckpointError, ConfigError
+from dsquant.deepspeed_import import check_version
+from dsquant.errors import ConfigError
 from dsquant.optim import masters, named, standin
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
@@ -31,15 +29,14 @@ Method = Callable[..., Any]
 
 @functools.cache
 def install() -> None:
-    internals.check_version()
+    check_version(deepspeed.__version__)
     internals.wrap_config_readers(_read_config, _parse_config)
     internals.wrap("check", _check)
     internals.wrap("knows_name", _knows_name)
     internals.wrap("build_by_name", _build_by_name)
     internals.wrap("set_up", _set_up)
-    internals.wrap("load", _load)
-    internals.wrap("save", _save)
     internals.wrap("copies_swap_folder", _copies_swap_folder)
+    checkpoints.install()
     optimizer_offload.install()
     copy_back.install()
     parking.install()
@@ -167,7 +164,8 @@ def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
         like = torch.empty(shape, dtype=master.dtype, device="meta")
         settings = optimizer._settings(optimizer.param_groups[group], group)
         smallest = optimizer._options.min_8bit_size
-        placement = place(like, optimizer._moments, settings.bits, ranks, smallest)
+        moments = optimizer._moments_of(optimizer.param_groups[group])
+        placement = place(like, moments, settings.bits, ranks, smallest)
         state_size = sum(placement.layout.nbytes(codec) for codec in placement.codecs)
         if correction := masters.correction_dtype(master, settings.master_bits):
             state_size += correction.itemsize * shape.numel()
@@ -221,52 +219,3 @@ def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> Non
 def _copies_swap_folder(original: Method, engine: Any) -> bool:
     """Saving and loading ask this. Our swapper's checkpoints are ordinary ones."""
     return not swapper_of(engine.optimizer) and original(engine)
-
-
-def _checkpoint_files(engine: Any) -> contextlib.AbstractContextManager[None]:
-    swaps = swapper_of(engine.optimizer)
-    return swapped_checkpoints.files_of(engine) if swaps else contextlib.nullcontext()
-
-
-def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    parking.before_save(engine)
-    if swapper := swapper_of(engine.optimizer):
-        with on_every_rank(None):
-            swapper.require_whole()
-    with _checkpoint_files(engine):
-        return original(engine, *args, **kwargs)
-
-
-def _refuse_unreadable(engine: Any, load_dir: Path, tag: Any) -> None:
-    """DeepSpeed would fail on the file's own rank alone, unnamed, and leave the others waiting."""
-    if tag is None and (load_dir / "latest").is_file():
-        tag = (load_dir / "latest").read_text(encoding="utf-8").strip()
-    for file in sorted((load_dir / str(tag)).glob("*_states.pt")):
-        if integrity.is_cut_short(file):
-            raise CheckpointError(f"{file} is truncated. Nothing was loaded.")
-    copies = load_dir / str(tag) / copied_swap_folder.NAME
-    if copies.is_dir() and not swapper_of(engine.optimizer):
-        raise CheckpointError(
-            f"{copies} holds the swap files of DeepSpeed's own optimizer. Resume from it with "
-            'offload_optimizer.device "nvme"; what that job saves loads anywhere.'
-        )
-
-
-def _load(
-    original: Method, engine: Any, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    parking.before_load(engine)
-    if isinstance(engine.basic_optimizer, QuantizedOptimizer):
-        _refuse_unreadable(engine, Path(load_dir), tag)
-    if swapper := swapper_of(engine.optimizer):
-        with on_every_rank(None):
-            swapper.require_intact()
-    try:
-        with _checkpoint_files(engine):
-            return original(engine, load_dir, tag, *args, **kwargs)
-    except CheckpointError as error:
-        internals.recover_from_failed_load(engine)
-        raise CheckpointError(
-            f"cannot resume from {load_dir} on rank {engine.global_rank}: {error}. DeepSpeed may "
-            "have replaced the model's weights already, so load a checkpoint again before training."
-        ) from error

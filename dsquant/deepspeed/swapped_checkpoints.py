@@ -1,9 +1,10 @@
 """Saving and loading checkpoints that are larger than memory, on a disk that may fill up."""
 
 import contextlib
+import functools
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from deepspeed.runtime.checkpoint_engine.fast_checkpoint_engine import FastCheck
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from dsquant.convert import torch_files
-from dsquant.deepspeed.internals import copied_swap_folder
+from dsquant.deepspeed.internals import checkpoint_files, copied_swap_folder
 from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.errors import CheckpointError
 from dsquant.integrity import sync
@@ -33,26 +34,45 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
         self._staged: dict[Path, Path] = {}
         self._error: CheckpointError | None = None
 
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        with self._error_put_off(path):
+            super().makedirs(path, exist_ok)
+
     def save(self, state_dict: Any, path: str) -> None:
-        staged = self._staged[Path(path)] = Path(f"{path}.partial")
+        # With use_node_local_storage on a shared disk, each node writes the model's file.
+        staged = self._staged[Path(path)] = Path(f"{path}.{self._engine.global_rank}.partial")
+        with self._error_put_off(path), staged.open("wb") as file:
+            torch_files.save(state_dict, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_on_rank_zero(self, write: Callable[..., None], folder: Any, *args: Any) -> None:
+        with self._error_put_off(folder):
+            write(folder, *args)
+
+    @contextlib.contextmanager
+    def _error_put_off(self, path: Any) -> Iterator[None]:
+        """Until `raise_on_every_rank`: the other ranks would wait for this one."""
         try:
-            with staged.open("wb") as file:
-                torch_files.save(state_dict, file)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:  # raised in commit, which every rank reaches
-            self._error = CheckpointError(
+            yield
+        except OSError as error:
+            self._error = self._error or CheckpointError(
                 f"cannot write {path}: {error.strerror}. Earlier checkpoints are unchanged."
             )
 
-    def commit(self, info: Any) -> bool:
+    def raise_on_every_rank(self) -> None:
         with on_every_rank(None):
             if self._error:
                 raise self._error
-        for path, staged in self._staged.items():
-            staged.replace(path)
-        for folder in {path.parent for path in self._staged}:  # before `latest` names them
-            sync(folder)
+
+    def commit(self, info: Any) -> bool:
+        self.raise_on_every_rank()
+        with self._error_put_off(info.save_dir):
+            for path, staged in self._staged.items():
+                staged.replace(path)
+            for folder in {path.parent for path in self._staged}:  # before `latest` names them
+                sync(folder)
+        self.raise_on_every_rank()
         return True
 
     def discard(self) -> None:
@@ -64,12 +84,12 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
         """As DeepSpeed does, but the optimizer's tensors stay on disk until they are copied."""
         if not str(path).endswith("_optim_states.pt"):
             return super().load(path, map_location)
-        content = _mapped(path, map_location)
+        content = mapped(path, map_location)
         copied_swap_folder.fill_in(self._engine, content, Path(path).parent)
         return content
 
 
-def _mapped(path: str, map_location: Any) -> Any:
+def mapped(path: str, map_location: Any) -> Any:
     try:
         return torch_load_mmap(path, map_location=map_location, weights_only=False)
     except RuntimeError as error:
@@ -89,7 +109,12 @@ def files_of(engine: Any) -> Iterator[None]:
             engine.checkpoint_engine = ours
             undo.callback(setattr, engine, "checkpoint_engine", theirs)
             undo.callback(ours.discard)
+            for name in checkpoint_files.RANK_ZERO_WRITES:
+                write = getattr(engine, name)
+                vars(engine)[name] = functools.partial(ours.write_on_rank_zero, write)
+                undo.callback(vars(engine).pop, name)
         elif isinstance(theirs, _WRITERS) and "load" not in vars(theirs):
             theirs.load = ours.load
             undo.callback(delattr, theirs, "load")
         yield
+    ours.raise_on_every_rank()

@@ -51,4 +51,9 @@ def _groups(trainer: Any, config: dict[str, Any], params: list[Any]) -> list[Any
         {"params": [param for param in params if param in decayed]},
         {"params": [param for param in params if param not in decayed], "weight_decay": 0.0},
     ]
+    if groups[1]["params"] and trainer.is_world_process_zero():
+        log.announce(
+            'the "dsquant" block takes weight decay off norms and biases; '
+            '"no_decay_split": false keeps it'
+        )
     return [group for group in groups if group["params"]]

@@ -162,4 +162,4 @@ def test_the_wrapped_methods_and_the_version_are_as_expected():
         assert list(inspect.signature(method).parameters) == ["self", *expected]
     assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
     with pytest.raises(DSQuantError, match=r">=0.20.3,<0.21, and 0.16.0 is installed"):
-        internals.check_version("0.16.0")
+        dsquant.deepspeed_import.check_version("0.16.0")

@@ -233,22 +233,6 @@ def test_a_failed_load_says_to_load_again_and_that_works(ranks, tmp_path, stage)
     ranks(2).run(load_newer_then_good, make_config(stage), str(tmp_path))
 
 
-def load_truncated(config, folder):
-    engine = start(config)
-    before = weights(engine)
-    with pytest.raises(DSQuantError, match="rank_1_mp_rank_00_optim_states.pt is truncated"):
-        engine.load_checkpoint(folder)
-    assert_identical(weights(engine), before)
-
-
-@pytest.mark.parametrize(("stage", "kept"), [(2, 0), (3, 5000)])
-def test_one_ranks_truncated_file_is_named_on_every_rank(ranks, tmp_path, stage, kept):
-    ranks(2).run(train_and_save, make_config(stage), str(tmp_path))
-    (file,) = tmp_path.glob("*/zero_pp_rank_1_*optim_states.pt")
-    file.write_bytes(file.read_bytes()[:kept])
-    ranks(2).run(load_truncated, make_config(stage), str(tmp_path))
-
-
 def offload_between_steps():
     engine, twin = start(make_config(2)), start(make_config(2))
     for step in range(3):

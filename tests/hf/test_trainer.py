@@ -112,9 +112,9 @@ def decays_as_trainers_own(folder, stock, split, unsplit, named):
 
     expected, optimizer = run(stock)
     assert type(optimizer) is torch.optim.AdamW
-    torch.testing.assert_close(run(split)[0], expected, rtol=0, atol=1e-5)
-    assert len(run(unsplit)[1].param_groups) == 1
     with announcements() as lines:
+        torch.testing.assert_close(run(split)[0], expected, rtol=0, atol=1e-5)
+        assert len(run(unsplit)[1].param_groups) == 1
         assert len(run(named)[1].param_groups) == 1
     return [line for line in lines if "norms and biases" in line]
 
@@ -127,7 +127,9 @@ def test_the_configs_optimizer_gets_trainers_no_decay_split(ranks, tmp_path):
         write_config(tmp_path, optimizer={**ADAMW, "type": "DSQuantAdamW"}),
     ]
     told, _ = ranks(2).run(decays_as_trainers_own, tmp_path, *configs)
-    assert len(told) == 1
+    of_split, of_named = told
+    assert "takes weight decay off" in of_split
+    assert "have weight decay too" in of_named
 
 
 def through_trainers_seam(folder, *flags):

@@ -11,7 +11,7 @@ import torch
 from dsquant.convert import runs, torch_files
 from dsquant.convert.runs import Run, Vector
 from dsquant.convert.torch_files import Allocate, Build
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import internals, stamps
 from dsquant.deepspeed.convert.partitioning import Flat, Scheme, Shapes, share
 from dsquant.deepspeed.internals import copied_swap_folder, frozen
 from dsquant.errors import CheckpointError, UnsupportedError
@@ -62,6 +62,8 @@ class ModelFiles:
         if first.get("mp_world_size", 1) != 1:
             raise UnsupportedError(f"{self.paths[0]}: model parallelism is not converted")
         self.states = [first]
+        self._save_id = stamps.of(first).get("id")
+        first.pop(stamps.KEY, None)  # the converted files are of no save
         for rank in range(1, first["dp_world_size"] if self.partitioned else 1):
             self.paths.append(folder / _PARTITIONED.format(rank))
             self.states.append(load(self.paths[-1], _NEEDED))
@@ -70,6 +72,7 @@ class ModelFiles:
                     raise CheckpointError(
                         f"{self.paths[-1]} is of another save than {self.paths[0]}: {key} differs"
                     )
+            self.require_same_save(self.paths[-1], self.states[-1], rank)
         self.trained: Shapes = {n: s for flat in first["param_shapes"] for n, s in flat.items()}
         self.dtype = self._dtype()
         self.scheme = Scheme.of(first["ds_config"], first["dp_world_size"], self.dtype)
@@ -91,6 +94,14 @@ class ModelFiles:
         self._frozen = self._frozen_shapes()
         self.has_frozen = bool(self._frozen or self._apart)
         self._frozen_runs = {name: self._frozen_parts(name) for name in self._frozen}
+
+    def require_same_save(self, path: Path, content: dict[str, Any], rank: int) -> None:
+        stamp = stamps.of(content)
+        content.pop(stamps.KEY, None)
+        if stamp.get("id") != self._save_id:
+            raise CheckpointError(f"{path} is of another save than {self.paths[0]}")
+        if stamp.get("rank", rank) != rank:
+            raise CheckpointError(f"{path} holds what rank {stamp['rank']} saved")
 
     def _dtype(self) -> torch.dtype:
         module = self.first["module"]

@@ -40,7 +40,8 @@ def read(folder: Path, model: ModelFiles) -> Saved:
     scheme = model.scheme
     prefix = "bf16_" if any(folder.glob(_FILE.format("bf16_", "*"))) else ""
     paths = [folder / _FILE.format(prefix, rank) for rank in range(scheme.world_size)]
-    ranks = [_load_rank(path, scheme) for path in paths]
+    contents = [model_files.load(path, ["optimizer_state_dict"]) for path in paths]
+    ranks = [_zero_state(*pair, scheme) for pair in zip(paths, contents, strict=True)]
     optimizer_key, masters_key = _keys(scheme.stage)
     groups = ranks[0][optimizer_key]["param_groups"]
     kind = optimizers.kind_of(groups, str(paths[0]))
@@ -72,6 +73,8 @@ def read(folder: Path, model: ModelFiles) -> Saved:
                     found[name, part].append(Run(start, length, vector, offset))
     if scheme.stage < 3:
         _require_same_weights(model, {name: found[name, WEIGHTS][0] for name in model.trained})
+    for rank, (path, content) in enumerate(zip(paths, contents, strict=True)):
+        model.require_same_save(path, content, rank)
     return Saved(
         description=str(scheme),
         entries=[path.name for path in (*paths, *model.paths)],
@@ -101,8 +104,8 @@ def _require_same_weights(model: ModelFiles, first_runs: dict[str, Run]) -> None
         )
 
 
-def _load_rank(path: Path, scheme: Scheme) -> Any:
-    content = model_files.load(path, ["optimizer_state_dict"])["optimizer_state_dict"]
+def _zero_state(path: Path, whole: Any, scheme: Scheme) -> Any:
+    content = whole["optimizer_state_dict"]
     require(content, [*_keys(scheme.stage), "partition_count"], str(path))
     require(content[_keys(scheme.stage)[0]], ["state", "param_groups"], str(path))
     if "ds_zero_partition_groups" in content:

@@ -13,14 +13,10 @@ from deepspeed.runtime.zero.config import ZeroStageEnum
 from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from deepspeed.utils import bwc
 from deepspeed.utils.tensor_fragment import fragment_address
-from packaging.specifiers import SpecifierSet
 
 from dsquant.deepspeed.internals.patching import route
-from dsquant.errors import UnsupportedError
 
-SUPPORTED_VERSIONS = ">=0.20.3,<0.21"
-
-# The engine's methods that hooks.py wraps, by what they do.
+# The engine's methods that hooks.py and checkpoints.py wrap, by what they do.
 METHODS = {
     "check": "_do_sanity_check",
     "knows_name": "_is_supported_optimizer",
@@ -28,16 +24,9 @@ METHODS = {
     "set_up": "_configure_optimizer",
     "load": "load_checkpoint",
     "save": "save_checkpoint",
+    "zero_file_names": "_get_all_zero_checkpoint_names",
     "copies_swap_folder": "zero_nvme_offload_optimizer",
 }
-
-
-def check_version(version: str = deepspeed.__version__) -> None:
-    if not SpecifierSet(SUPPORTED_VERSIONS).contains(version, prereleases=True):
-        raise UnsupportedError(
-            f"dsquant works with DeepSpeed {SUPPORTED_VERSIONS}, and {version} is installed. "
-            f"Run: pip install 'deepspeed{SUPPORTED_VERSIONS}'"
-        )
 
 
 def wrap(role: str, wrapper: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """ZeRO's master weights, with the corrections of `master_bits`, out to float32 and back in."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,30 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import utils
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from dsquant.deepspeed import internals
+from dsquant.deepspeed.internals.patching import Method, route
 from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.kernels.formats import CORRECTION_DTYPES
 from dsquant.optim import masters
 from dsquant.optim.base import QuantizedOptimizer
+
+
+@functools.cache
+def install() -> None:
+    route(DeepSpeedZeroOptimizer, "_link_all_hp_params", _link_in_flat_order)
+
+
+def _link_in_flat_order(original: Method, zero: Any) -> None:
+    """DeepSpeed maps each parameter to its master weights as if round_robin_gradients were off."""
+    in_model_order = zero.bit16_groups
+    if isinstance(zero.optimizer, QuantizedOptimizer):
+        zero.bit16_groups = zero.round_robin_bit16_groups
+    try:
+        original(zero)
+    finally:
+        zero.bit16_groups = in_model_order
 
 
 def fp32_state_dict(engine: Any) -> dict[str, torch.Tensor]:
