@@ -41,9 +41,9 @@ def require_sound(
         raise CheckpointError(damage)
 
 
-def check(path: Path, allowed: Sequence[Any] = ()) -> None:
-    """Raise what `load` would, without reading the tensors."""
-    _load(path, str(path), allowed, map_location="meta")
+def check(path: Path, allowed: Sequence[Any] = ()) -> Any:
+    """As `load`, with meta tensors in place of those in the file, which are not read."""
+    return _load(path, str(path), allowed, map_location="meta")
 
 
 def _load(source: Any, name: str, allowed: Sequence[Any], **options: Any) -> Any:

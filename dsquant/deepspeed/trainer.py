@@ -3,14 +3,16 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import deepspeed
 import torch
 
 from dsquant.collectives import local_rank
-from dsquant.deepspeed import block, internals, pickles
-from dsquant.deepspeed.internals import config_keys
+from dsquant.convert import torch_files
+from dsquant.deepspeed import block, checkpoints, internals, kept_settings, pickles
+from dsquant.deepspeed.internals import checkpoint_files, config_keys, nonfinite
+from dsquant.deepspeed.internals.patching import on_every_rank
 from dsquant.deepspeed.loading import Partitioner
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.optim.standin import Request
@@ -49,10 +51,23 @@ def destination(config: dict[str, Any]) -> tuple[torch.dtype, Partitioner | None
 
 
 class DeepSpeedTrainer:
+    SET_BY: ClassVar = {
+        "precision": "bf16.enabled and fp16.enabled",
+        "the batch size": "train_batch_size, or train_micro_batch_size_per_gpu and "
+        "gradient_accumulation_steps",
+        "weights": "dsquant.weights",
+    }
+
     def __init__(self, model: torch.nn.Module, config: dict[str, Any]) -> None:
         self._adapters_only = "lora" in config  # a resumed run loads the frozen weights anew
+        if (config.get("checkpoint") or {}).get("load_universal"):
+            raise ConfigError(
+                "the recipe does not read universal checkpoints. Remove checkpoint.load_universal; "
+                "`dsquant convert` makes a checkpoint for another number of ranks."
+            )
         with named_refusals():
             self._engine, *_ = deepspeed.initialize(model=model, config=config)
+        checkpoints.join(self._engine)
         self.model: torch.nn.Module = self._engine
         self.optimizer: torch.optim.Optimizer = self._engine.basic_optimizer
         self.device: torch.device = self._engine.device
@@ -65,10 +80,15 @@ class DeepSpeedTrainer:
             "dsquant.optimizer.float32": (block.read_optimizer(config) or Request()).float32,
         }
 
-    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> bool:
         for micro_step in range(self.accumulation_steps):
             self._engine.backward(loss_of(micro_step))
-            self._engine.step()
+            with nonfinite.skipping(self._engine):
+                self._engine.step()
+        return bool(self._engine.was_step_applied())
+
+    def local_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return nonfinite.local_weights(self._engine)
 
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         weights = {}
@@ -85,28 +105,25 @@ class DeepSpeedTrainer:
             save_latest=False,
             exclude_frozen_parameters=self._adapters_only,
         )
+        checkpoint_files.finish_save(self._engine)
 
     def load(self, folder: Path) -> None:
-        self._require_same_partitions(folder)
-        with pickles.restricted(folder):
-            loaded, _ = self._engine.load_checkpoint(
+        engine = self._engine
+        with on_every_rank(None):
+            if engine.global_rank == 0:
+                kept_settings.require_kept(_saved_config(folder), engine.config, folder)
+        with pickles.restricted(folder), named_refusals():
+            loaded, _ = engine.load_checkpoint(
                 str(folder.parent), folder.name, load_module_strict=not self._adapters_only
             )
         if loaded is None:
             raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")
-
-    def _require_same_partitions(self, folder: Path) -> None:
-        """Without the files that it looks for, DeepSpeed may go on with fresh optimizer state."""
-        stage = self._engine.zero_optimization_stage()
-        ranks = len(list(folder.glob("*zero_pp_rank_*_optim_states.pt")))
-        saved_stage = 3 if any(folder.glob("zero_pp_rank_*_model_states.pt")) else min(ranks, 1)
-        saved, ours = _layout(saved_stage, ranks), _layout(stage, self._engine.dp_world_size)
-        if saved != ours:
-            raise CheckpointError(
-                f"{folder} was saved by {saved}, and this run is {ours}. DeepSpeed resumes only "
-                "the layout that it saved; `dsquant convert` makes another."
-            )
+        if hasattr(engine.optimizer, "clip_grad"):  # stages 1 and 2 have loaded the old limit
+            engine.optimizer.clip_grad = engine.gradient_clipping()
 
 
-def _layout(stage: int, ranks: int) -> str:
-    return f"ZeRO-{3 if stage == 3 else '1 or 2'} on {ranks} rank(s)" if stage else "ZeRO-0"
+def _saved_config(folder: Path) -> dict[str, Any]:
+    for stage_3_prefix in ("", "zero_pp_rank_0_"):
+        if (path := folder / f"{stage_3_prefix}mp_rank_00_model_states.pt").exists():
+            return dict(torch_files.check(path, internals.checkpoint_classes())["ds_config"])
+    raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")

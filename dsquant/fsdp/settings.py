@@ -42,6 +42,9 @@ class Settings(pydantic.BaseModel):
             raise ValueError("give batch_size or accumulation_steps, not both")
         return self
 
+    def releases_gradients(self) -> bool:
+        return named.check(self.optimizer)._options.gradient_release
+
     def accumulation_on(self, ranks: int) -> int:
         """Micro-batches per step."""
         steps, at_once = self.accumulation_steps or 1, self.micro_batch_size * ranks
@@ -54,6 +57,17 @@ class Settings(pydantic.BaseModel):
                 )
         if steps > 1 and self.cpu_offload and self.strategy == "fsdp1":
             raise ConfigError("fsdp1 cannot accumulate gradients with cpu_offload; use fsdp2")
+        needs_gradients = {
+            "accumulation_steps above 1": steps > 1,
+            "gradient_clipping": self.gradient_clipping,
+            "precision fp16": self.precision == "fp16",
+        }
+        for setting in filter(needs_gradients.get, needs_gradients):
+            if self.releases_gradients():
+                raise ConfigError(
+                    "optimizer.params.gradient_release updates in the backward pass, which rules "
+                    f"out {setting}. Remove one of the two."
+                )
         return steps
 
 

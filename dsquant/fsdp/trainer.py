@@ -3,10 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -51,6 +51,8 @@ class _Progress:
 
 
 class FSDPTrainer:
+    SET_BY: ClassVar = {"the batch size": "batch_size, or micro_batch_size and accumulation_steps"}
+
     def __init__(self, model: Module, blocks: Sequence[Module], config: Settings) -> None:
         """Each of `blocks` is gathered on its own, and the rest of the model as one."""
         ranks, self.device = dist.get_world_size(), fastest_device()
@@ -78,21 +80,27 @@ class FSDPTrainer:
             "warmup_steps": config.warmup_steps,
             "optimizer.params.groups": (config.optimizer.get("params") or {}).get("groups"),
         }
+        self._releases_gradients = config.releases_gradients()
         self._progress = _Progress(_FP16_LOSS_SCALE if config.precision == "fp16" else 1.0)
         self._schedule_next_update()
 
-    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> bool:
         progress, count = self._progress, self.accumulation_steps
         for micro_step in range(count):
             # Under FSDP, putting off the reduction would keep whole gradients on every rank.
             put_off = self._config.strategy == "ddp" and micro_step < count - 1
             with self.model.no_sync() if put_off else contextlib.nullcontext():  # type: ignore[operator]
                 (loss_of(micro_step) * (progress.loss_scale / count)).backward()
-        if self._unscale_and_clip():
+        if applied := self._unscale_and_clip():
             self.optimizer.step()
             progress.updates += 1
             self._schedule_next_update()
         self.optimizer.zero_grad()
+        return applied
+
+    def local_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        named = self.model.named_parameters()
+        return ((name, local(param.detach())) for name, param in named if param.requires_grad)
 
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         shards = training_state.trainable(self.model, self.model.state_dict())
@@ -115,10 +123,10 @@ class FSDPTrainer:
 
     @torch.no_grad()
     def _unscale_and_clip(self) -> bool:
-        """False, on every rank alike, where fp16 overflowed and the step must be skipped."""
+        """False, on every rank alike, where the gradients' norm is not finite."""
         limit, scale = self._config.gradient_clipping, self._progress.loss_scale
         scaling = self._config.precision == "fp16"
-        if not (limit or scaling):
+        if self._releases_gradients:  # the backward pass has made the update
             return True
         shards = [local(param.grad) for param in self._parameters if param.grad is not None]
         squares = torch.nn.utils.get_total_norm(shards).to(self.device, torch.float64).square()
@@ -126,8 +134,8 @@ class FSDPTrainer:
         norm = math.sqrt(squares.item() / self._replicas) / scale
         if scaling:
             self._adjust_loss_scale(overflowed=not math.isfinite(norm))
-            if not math.isfinite(norm):
-                return False
+        if not math.isfinite(norm):
+            return False
         factor = (limit / norm if 0 < limit < norm else 1.0) / scale
         if shards and factor != 1:
             torch._foreach_mul_(shards, factor)
@@ -184,7 +192,7 @@ def _fsdp1(
     model: Module, blocks: Sequence[Module], config: Settings, device: torch.device
 ) -> Module:
     dtype = DTYPES[config.precision]
-    return fsdp.FullyShardedDataParallel(
+    wrapped = fsdp.FullyShardedDataParallel(
         model,
         auto_wrap_policy=fsdp.wrap.CustomPolicy(set(blocks).__contains__),
         mixed_precision=fsdp.MixedPrecision(dtype, reduce_dtype=torch.float32) if dtype else None,
@@ -193,3 +201,10 @@ def _fsdp1(
         use_orig_params=config.use_orig_params,
         device_id=device,
     )
+    if config.cpu_offload and dist.get_world_size() == 1:
+        # A lone rank's parameters move to their pinned copy only when they are first resharded,
+        # which would drop whatever a resume had loaded before.
+        for unit in wrapped.fsdp_modules(wrapped):
+            with unit.summon_full_params(unit, recurse=False, writeback=False):
+                pass
+    return wrapped

@@ -4,9 +4,10 @@ import contextlib
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
@@ -33,7 +34,9 @@ def save(
         moments["state"] = {}
     with _named_failures(f"cannot save {folder}"):
         state = {"model": weights, "optimizer": moments, "counters": counters}
-        dcp.save(state, checkpoint_id=folder)
+        # By default, what all ranks share is spread over all files, and each must open them all.
+        planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        dcp.save(state, storage_writer=_Writer(folder), planner=planner)
 
 
 def load(
@@ -44,8 +47,9 @@ def load(
     trainable_only: bool = False,
 ) -> dict[str, Any]:
     """Load in place, running no code from the files, and give the saved values of `counters`."""
-    metadata = dcp_files.Reader(folder).metadata
-    weights, moments = get_state_dict(model, optimizer)
+    metadata = _metadata(folder)
+    with _saved_bits(folder, metadata, optimizer):
+        weights, moments = get_state_dict(model, optimizer)
     weights = trainable(model, weights) if trainable_only else weights
     # A parameter that has had no gradient was saved without state.
     moments["state"] = {
@@ -65,6 +69,55 @@ def load(
         options=StateDictOptions(strict=False),  # the entries were compared above
     )
     return dict(state["counters"])
+
+
+def _metadata(folder: Path) -> dcp.Metadata:
+    """Reading it looks at every file, so one rank does that for all."""
+    found: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            found = [dcp_files.Reader(folder).metadata]
+        except DSQuantError as error:
+            found = [error]
+    dist.broadcast_object_list(found)
+    if isinstance(found[0], DSQuantError):
+        raise found[0]
+    return cast(dcp.Metadata, found[0])
+
+
+@contextlib.contextmanager
+def _saved_bits(
+    folder: Path, metadata: dcp.Metadata, optimizer: torch.optim.Optimizer
+) -> Iterator[None]:
+    """DCP reads into state of the saved form. The optimizer then converts that to its own bits."""
+    groups = {f"optimizer.param_groups.{n}.bits": g for n, g in enumerate(optimizer.param_groups)}
+    own = {key: g["bits"] for key, g in groups.items() if key in metadata.state_dict_metadata}
+    saved = dict(own)
+    with _named_failures(f"cannot load {folder}"):
+        dcp.load(saved, storage_reader=_Reader(folder, metadata), planner=_Planner())
+    try:
+        for key, bits in saved.items():
+            groups[key]["bits"] = bits
+        yield
+    finally:
+        for key, bits in own.items():
+            groups[key]["bits"] = bits
+
+
+class _Writer(dcp.FileSystemWriter):
+    """torch.save hides a failed write's cause behind "unexpected pos"."""
+
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except (RuntimeError, OSError) as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            if cause is None:
+                raise
+            name = f"__{dist.get_rank()}_0.distcp"
+            raise CheckpointError(f"cannot write {name}: {cause.strerror}") from error
 
 
 class _Reader(dcp.FileSystemReader):
@@ -98,7 +151,8 @@ def _require_same_entries(state: dict[str, Any], metadata: dcp.Metadata, folder:
         if ours.get(key) != saved.get(key):
             raise CheckpointError(
                 f"{key} is {saved.get(key, 'absent')} in {folder}, and {ours.get(key, 'absent')} "
-                "in this run. Resume with the optimizer, bits and strategy that saved it."
+                "in this run. Restore the strategy, use_orig_params and optimizer that saved it, "
+                "or run `dsquant convert`."
             )
 
 

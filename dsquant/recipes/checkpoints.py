@@ -1,7 +1,7 @@
 """Saving and resuming, on all ranks together. A checkpoint's recipe.json says what it must hold."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ def save(run: RunFolder, step: int, identity: Identity, write: Callable[[Path], 
     ranks.on_first_rank(commit)
 
 
-def newest(run: RunFolder, identity: Identity) -> tuple[Path, int]:
+def newest(run: RunFolder, identity: Identity, set_by: Mapping[str, str]) -> tuple[Path, int]:
     """The checkpoint to resume from and its step, once it is known to be whole and to fit.
 
     An engine that met a fault on one rank would leave the others waiting, so it must meet none.
@@ -63,7 +63,7 @@ def newest(run: RunFolder, identity: Identity) -> tuple[Path, int]:
     manifest = ranks.on_first_rank(lambda: _read_manifest(folder))
     if manifest.step != step:
         raise _damaged(f"{folder / integrity.MANIFEST} is that of step {manifest.step}", folder)
-    ranks.on_first_rank(lambda: _require_fit(manifest, identity, folder))
+    ranks.on_first_rank(lambda: _require_fit(manifest, identity, set_by, folder))
     ranks.on_every_rank(lambda: _require_sizes(manifest, folder))
     for name, found in _checksums(folder, manifest.files).items():
         if found != manifest.crc32.get(name):
@@ -103,28 +103,44 @@ def _upgraded(manifest: _Manifest) -> _Manifest:
     return manifest
 
 
-def _require_fit(saved: _Manifest, ours: Identity, folder: Path) -> None:
+def _require_fit(saved: _Manifest, ours: Identity, set_by: Mapping[str, str], folder: Path) -> None:
     if saved.engine != ours.engine:
         raise CheckpointError(
             f"{folder} was saved under {saved.engine}, and this run is under {ours.engine}"
         )
+    # Optimizers that can take each other's state may still differ in which settings they have.
+    old, new = _with_lora(saved.settings), _with_lora(json.loads(json.dumps(ours.settings)))
+    changes = {
+        key: f"{key} {old[key]}, and this run has {value}"
+        + (f" (see {set_by[key]})" if key in set_by else "")
+        for key, value in new.items()
+        if old.get(key, value) != value
+    }
+    changed = CheckpointError(f"{folder} was trained with {'; with '.join(changes.values())}")
+    if any(key.startswith("lora") for key in changes):  # which would show as another model
+        raise changed
     for name in {**ours.shapes, **saved.shapes}:
         if (there := saved.shapes.get(name)) != (here := ours.shapes.get(name)):
             raise CheckpointError(
                 f"{folder} is of another model: {name} is {there or 'absent'} there, "
                 f"and {here or 'absent'} here"
             )
-    # Optimizers that can take each other's state may still differ in which settings they have.
-    for key, value in json.loads(json.dumps(ours.settings)).items():
-        if saved.settings.get(key, value) != value:
-            raise CheckpointError(
-                f"{folder} was trained with {key} {saved.settings[key]}, and this run has {value}"
-            )
+    if changes:
+        raise changed
+
+
+def _with_lora(settings: dict[str, Any]) -> dict[str, Any]:
+    return {"lora": "on" if "lora.rank" in settings else "off", **settings}
 
 
 def _require_sizes(manifest: _Manifest, folder: Path) -> None:
-    if problem := integrity.wrong_size(folder, manifest.files):
+    share = {name: manifest.files[name] for name in _share(manifest.files)}
+    if problem := integrity.wrong_size(folder, share):
         raise _damaged(problem, folder)
+
+
+def _share(names: Iterable[str]) -> list[str]:
+    return sorted(names)[dist.get_rank() :: dist.get_world_size()]
 
 
 def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[str, int]:
@@ -135,6 +151,6 @@ def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[
             integrity.sync(path)
         return integrity.crc32(path)
 
-    share = sorted(names)[dist.get_rank() :: dist.get_world_size()]
+    share = _share(names)
     parts = ranks.on_every_rank(lambda: {name: checksum(folder / name) for name in share})
     return dict(sorted(item for part in parts for item in part.items()))

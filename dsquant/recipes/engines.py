@@ -1,9 +1,9 @@
 """The engine that the command line chooses. Each is imported only once it is chosen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -37,6 +37,7 @@ class Options:
 class Trainer(Protocol):
     """An engine, as the recipe sees it. Every rank calls every method."""
 
+    SET_BY: ClassVar[dict[str, str]]  # the config's keys behind settings of other names
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
     device: torch.device
@@ -44,8 +45,14 @@ class Trainer(Protocol):
     accumulation_steps: int
     fixed_settings: dict[str, Any]  # which a resumed run must keep
 
-    def step(self, loss_of: Callable[[int], torch.Tensor]) -> None:
-        """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n."""
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> bool:
+        """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n.
+
+        False, on every rank, if the gradients were not finite and nothing was updated.
+        """
+
+    def local_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's part of each trained parameter, where it lies."""
 
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         """Whole copies on the CPU, under their names in the model that the trainer was given."""

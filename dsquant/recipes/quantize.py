@@ -1,7 +1,8 @@
 """Quantize a model's weights, and save it with its tokenizer."""
 
+import contextlib
 import math
-import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dsquant.hf import files, models, skeleton
 from dsquant.hf.loading import load_model
 from dsquant.hf.saving import models_in, save_model
 from dsquant.kernels.backends import fastest_device
+from dsquant.locking import locked
 from dsquant.optim.memory import format_bytes
 from dsquant.recipes import data
 from dsquant.weights.settings import WeightSettings, read_weight_settings
@@ -44,7 +46,14 @@ def run(options: Options) -> None:
     settings, output = _settings(options), options.output
     documents = data.read_documents(options.data, options.field) if options.data else None
     config = skeleton.read_config(files.locate(options.model))
-    _require_free(output)
+    with _claimed(output):
+        _quantize(options, settings, documents, config)
+
+
+def _quantize(
+    options: Options, settings: WeightSettings, documents: list[str] | None, config: Any
+) -> None:
+    output = options.output
     device = fastest_device() if documents else torch.device("cpu")
     tokenizer, batches = _tokenizer(options), None
     if documents:
@@ -86,15 +95,23 @@ def _settings(options: Options) -> WeightSettings:
     return read_weight_settings(values, str(options.config or "the arguments"))
 
 
-def _require_free(output: Path) -> None:
-    """Before the work, which may take long."""
-    if models_in(output):
-        raise ConfigError(f"{output} holds a model already. Name a new folder.")
+@contextlib.contextmanager
+def _claimed(output: Path) -> Iterator[None]:
+    """Before the work, which may take long. After a failure no new, empty folder is left."""
+    new = [folder for folder in (output, *output.parents) if not folder.exists()]
     try:
-        nearest = next(folder for folder in (output, *output.parents) if folder.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
+        output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot write {output}: {error.strerror}") from error
+    try:
+        with locked(output):
+            if models_in(output):
+                raise ConfigError(f"{output} holds a model already. Name a new folder.")
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            for folder in new:
+                folder.rmdir()
 
 
 def _tokenizer(options: Options) -> Any:

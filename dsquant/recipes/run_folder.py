@@ -1,5 +1,6 @@
 """A run's output folder: metrics.jsonl, summary.json and checkpoints/step-N. Rank 0 keeps it."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -7,8 +8,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from dsquant.errors import CheckpointError, ConfigError
+from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.integrity import sync
+from dsquant.locking import locked
 
 
 class RunFolder:
@@ -18,21 +20,28 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
 
     @classmethod
-    def create(cls, path: Path | None) -> "RunFolder":
-        """Never a folder that holds another run."""
-        free = (Path("runs", f"train-{number}") for number in itertools.count(1))
-        folder = cls(path or next(candidate for candidate in free if not candidate.exists()))
+    def claim(cls, path: Path | None, resume: bool, held: contextlib.ExitStack) -> "RunFolder":
+        """Locked until `held` closes. Unless resuming, never a folder that holds another run."""
+        folder = cls(path or _new_folder())
+        if resume and not folder.path.is_dir():
+            folder.newest_checkpoint()  # which says that there is none
+        folder.path.mkdir(parents=True, exist_ok=True)
+        held.enter_context(locked(folder.path))
+        if resume:
+            return folder
         if folder._complete() or (folder._metrics.exists() and folder._metrics.stat().st_size):
             raise ConfigError(
                 f"{folder.path} already holds a run. Add --resume, or choose another --output."
             )
-        folder.path.mkdir(parents=True, exist_ok=True)
         folder._metrics.touch()
         return folder
 
     def log(self, record: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+        except OSError as error:
+            raise DSQuantError(f"cannot write {self._metrics}: {error.strerror}") from error
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         _replace(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
@@ -88,6 +97,16 @@ class RunFolder:
     def _complete(self) -> dict[int, Path]:
         folders = self._checkpoints.glob("step-*")
         return {int(f.name[5:]): f for f in folders if re.fullmatch(r"step-\d+", f.name)}
+
+
+def _new_folder() -> Path:
+    """Of two jobs that start together, only one can make a folder."""
+    paths = (Path("runs", f"train-{number}") for number in itertools.count(1))
+    Path("runs").mkdir(exist_ok=True)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (path := next(paths)).mkdir()
+            return path
 
 
 def _replace(path: Path, text: str) -> None:

@@ -1,6 +1,9 @@
 """Train a causal language model on text."""
 
+import contextlib
+import functools
 import math
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -10,7 +13,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from dsquant import kernels, memory_report
-from dsquant.errors import ConfigError, DSQuantError
+from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.hf import lora, models
 from dsquant.kernels.noise import digest
 from dsquant.optim.base import QuantizedOptimizer
@@ -34,12 +37,15 @@ def run(options: Options) -> None:
     )
     ranks.prepare_environment()
     engine.start_ranks(ranks.share_gpu())
-    output = options.output
-    folder = ranks.on_first_rank(
-        lambda: RunFolder(output) if options.resume and output else RunFolder.create(output)
-    )
-    if not options.resume:  # a resume reads the checkpoint on every rank, which shows the same
+    with contextlib.ExitStack() as held:
+        folder = ranks.on_first_rank(lambda: RunFolder.claim(options.output, options.resume, held))
         ranks.require_shared(folder.path)
+        _set_up(options, engine, documents, folder).train()
+
+
+def _set_up(
+    options: Options, engine: engines.Engine, documents: list[str], folder: RunFolder
+) -> "Run":
     torch.manual_seed(options.seed)
     length = options.sequence_length
     engine = _with_codes_stated(engine, folder if options.resume else None)
@@ -62,7 +68,7 @@ def run(options: Options) -> None:
     trainer = engine.trainer(model.module)
     settings = _fixed_settings(options, trainer, corpus) | (base.fixed_settings() if base else {})
     identity = checkpoints.Identity(engine.name, shapes, settings)
-    Run(options, trainer, corpus, folder, identity, model.module if base else None).train()
+    return Run(options, trainer, corpus, folder, identity, model.module if base else None)
 
 
 def _with_codes_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
@@ -84,14 +90,26 @@ def _fixed_settings(options: Options, trainer: Trainer, corpus: data.Corpus) -> 
     optimizer.pop("optimizer.params.bits", None)
     if isinstance(trainer.optimizer, QuantizedOptimizer):
         optimizer.setdefault("optimizer.params.master_bits", 16)
+        optimizer.setdefault("optimizer.params.amsgrad", False)
+        optimizer["optimizer.params.min_8bit_size"] = trainer.optimizer._options.min_8bit_size
     return {
         "--sequence-length": options.sequence_length,
         "--seed": options.seed,
         "the tokens": corpus.fingerprint,
         "the batch size": _batch_size(trainer),
         **trainer.fixed_settings,
+        "optimizer.type": _update_rule(trainer.optimizer),
         **optimizer,
     }
+
+
+def _update_rule(optimizer: torch.optim.Optimizer) -> str:
+    """One name for all the classes that can continue each other's runs."""
+    name = re.sub(r"^(Paged|Fused|DeepSpeedCPU)|\d+bit$", "", type(optimizer).__name__)
+    if name not in ("Adam", "AdamW"):
+        return name
+    is_decoupled = optimizer.defaults.get("decoupled_weight_decay")
+    return "AdamW" if getattr(optimizer, "adam_w_mode", is_decoupled) else "Adam"
 
 
 def _say(message: str) -> None:
@@ -130,20 +148,39 @@ class Run:
         )
         for step in progress:
             began, lr = time.perf_counter(), float(self.trainer.optimizer.param_groups[0]["lr"])
-            loss = self._step(step)
+            loss, applied = self._step(step)
             seconds.append(time.perf_counter() - began)
             if not math.isfinite(loss):
                 raise DSQuantError(f"the loss is {loss} at step {step}; try a lower --lr")
             progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            if self.rank == 0:
-                record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
-                self.folder.log({**record, "seconds": round(seconds[-1], 4)})
+            record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
+            record["seconds"] = round(seconds[-1], 4)
+            if not applied:
+                record["skipped"] = True
+                _say(f"Step {step} was skipped: its gradients are not finite")
+            ranks.on_first_rank(functools.partial(self.folder.log, record))
             if step % options.save_every == 0 or step == options.steps:
+                if name := self._first_not_finite():
+                    raise DSQuantError(
+                        f"{name} is not finite after step {step}, so nothing was saved. Earlier "
+                        "checkpoints are unchanged; try a lower --lr."
+                    )
                 checkpoints.save(self.folder, step, self.identity, self._save)
         if self.adapted is not None:
             ranks.on_first_rank(lambda: self.folder.copy_from_newest(_ADAPTER))
         timed = seconds[1:] or seconds  # the first step compiles
         self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
+
+    def _first_not_finite(self) -> str | None:
+        """The name of such a weight, on whichever rank it is."""
+
+        def search() -> str | None:
+            for name, weight in self.trainer.local_weights():
+                if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+                    return name
+            return None
+
+        return next(filter(None, ranks.on_every_rank(search)), None)
 
     def _save(self, folder: Path) -> None:
         self.trainer.save(folder)
@@ -153,7 +190,7 @@ class Run:
                 lambda: lora.save_adapters(self.adapted, weights, folder / _ADAPTER)
             )
 
-    def _step(self, step: int) -> float:
+    def _step(self, step: int) -> tuple[float, bool]:
         trainer, size, losses = self.trainer, self.trainer.micro_batch_size, []
         torch.manual_seed(digest(self.options.seed, step, self.rank))  # dropout resumes exactly
 
@@ -165,8 +202,9 @@ class Run:
             return loss
 
         trainer.model.train()
-        trainer.step(loss_of)
-        return ranks.total(torch.stack(losses).mean().item(), device=trainer.device)[0] / self.ranks
+        applied = trainer.step(loss_of)
+        (summed,) = ranks.total(torch.stack(losses).mean().item(), device=trainer.device)
+        return summed / self.ranks, applied
 
     @torch.no_grad()
     def _held_out_loss(self) -> float:
@@ -181,18 +219,25 @@ class Run:
         return ranks.total(summed, device=trainer.device)[0] / len(self.corpus.held_out)
 
     def _resume(self) -> int:
-        checkpoint, step = checkpoints.newest(self.folder, self.identity)
+        checkpoint, step = checkpoints.newest(self.folder, self.identity, self.trainer.SET_BY)
         if step > self.options.steps:
             raise ConfigError(
                 f"--steps {self.options.steps} is the total, and {checkpoint} is past it"
             )
         ranks.on_every_rank(lambda: self.trainer.load(checkpoint))
+        if name := self._first_not_finite():
+            raise CheckpointError(
+                f"{name} is not finite in {checkpoint}. To resume from an earlier checkpoint, "
+                "move that one away."
+            )
         ranks.on_first_rank(lambda: self.folder.forget_metrics_after(step))
         _say(f"Resumed from {checkpoint}")
         return step
 
     def _report(self, loss_before: float, tokens_per_second: float) -> None:
         loss, optimizer = self._held_out_loss(), self.trainer.optimizer
+        if not math.isfinite(loss):
+            raise DSQuantError(f"the held-out loss is {loss} at the end; try a lower --lr")
         here = memory_report(optimizer)
         state, float32, parameters = ranks.total(
             here.state, here.float32_state, here.parameters, device=self.trainer.device

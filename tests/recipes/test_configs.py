@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 from unittest import mock
 
 import pytest
@@ -40,10 +41,12 @@ def test_each_engine_trains_and_resumes_without_a_gpu(ranks, tmp_path, short, mo
     check_config(ranks, tmp_path, short, model_folder, ROOT / "configs" / name)
 
 
-def test_fsdp1_offloads_from_the_gpu(gpu_jobs, tmp_path, short, model_folder):
+@pytest.mark.parametrize("count", [(), (1,)], ids=["all", "one"])  # one rank shards nothing
+def test_fsdp1_offloads_from_the_gpu(gpu_ranks, tmp_path, short, model_folder, count):
+    jobs = types.SimpleNamespace(run=gpu_ranks(*count).run_script)
     config = tmp_path / "fsdp1_adamw8bit.yaml"
     config.write_text((ROOT / "configs" / config.name).read_text() + "cpu_offload: true\n")
-    check_config(gpu_jobs, tmp_path, short, model_folder, config)
+    check_config(lambda _: jobs, tmp_path, short, model_folder, config)
 
 
 @pytest.mark.parametrize("name", ["zero2_adamw8bit_offload.json", "zero3_adamw4bit_offload.json"])

@@ -83,9 +83,7 @@ def test_a_faulty_checkpoint_is_named_on_every_rank(
         old = "bits: 8" if engine is FSDP2 else '"bits": 8'
         config = edited(engine, tmp_path, old, f'{old}, "{key}": {value}')
         assert f"was trained with optimizer.params.{key}" in error(*config)
-    if engine is FSDP2:
-        assert "c_attn.weight.exp_avg.codes is of shape" in error(*engine, "--bits", 4)
-    else:
+    if engine is ZERO2:
         for stage in (0, 3):
             config = edited(engine, tmp_path, '"stage": 2', f'"stage": {stage}')
             assert f"ZeRO-1 or 2 on 2 rank(s), and this run is ZeRO-{stage}" in error(*config)
