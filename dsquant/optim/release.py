@@ -5,6 +5,7 @@ bucket until it is full or the backward pass ends.
 """
 
 import contextlib
+import threading
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -84,10 +85,11 @@ class _Bucket:
 class Release:
     def __init__(self, optimizer: "QuantizedOptimizer[Any]") -> None:
         self._optimizer = weakref.ref(optimizer)  # the parameters must not keep its state alive
-        # By the stream that made the gradients, which alone may use and free them without a wait.
+        # By the stream that made the gradients, which alone may use them without a wait.
         self._buckets: dict[torch.Stream | None, _Bucket] = defaultdict(_Bucket)
+        self._lock = threading.Lock()  # autograd has a thread for each device
         self._watched_bytes = 0
-        self._backward_pass = -1  # the last one that was asked to empty the buckets at its end
+        self._backward_pass = -1  # one that is yet to empty the buckets at its end
         self._arrived: set[torch.Tensor] = set()
         self._settings_used: set[tuple[int, Any]] = set()  # a group, and its settings then
         self._placeholders: dict[torch.Tensor, tuple[Any, torch.Tensor]] = {}
@@ -118,14 +120,18 @@ class Release:
             torch.accelerator.current_stream().synchronize()
         self._arrived.add(param)
         stream = None if shard.is_cpu else torch.accelerator.current_stream(shard.device)
-        bucket = self._buckets[stream]
-        bucket.params.append((param, number))
-        bucket.size += shard.nbytes
-        if bucket.size >= min(BUCKET_BYTES, BUCKET_SHARE * self._watched_bytes):
-            self._empty(self._buckets.pop(stream))
-        elif (backward_pass := torch._C._current_graph_task_id()) not in (-1, self._backward_pass):
-            self._backward_pass = backward_pass
-            torch.autograd.Variable._execution_engine.queue_callback(self._empty_all)
+        if stream and shard is not grad:
+            # FSDP2 may have allocated it on another stream, which must not reuse it too early.
+            shard.record_stream(stream)
+        with self._lock:
+            bucket = self._buckets[stream]
+            bucket.params.append((param, number))
+            bucket.size += shard.nbytes
+            if bucket.size >= min(BUCKET_BYTES, BUCKET_SHARE * self._watched_bytes):
+                self._empty(self._buckets.pop(stream))
+            elif (running := torch._C._current_graph_task_id()) not in (-1, self._backward_pass):
+                self._backward_pass = running
+                torch.autograd.Variable._execution_engine.queue_callback(self._empty_all)
 
     def _empty(self, bucket: _Bucket) -> None:
         optimizer, groups = self._optimizer(), defaultdict(list)
@@ -144,12 +150,14 @@ class Release:
                 param.grad = self._placeholder(param)
 
     def _empty_all(self) -> None:
-        while self._buckets:
-            stream, bucket = self._buckets.popitem()
-            with stream or contextlib.nullcontext():
-                self._empty(bucket)
-            if stream:
-                torch.accelerator.current_stream(stream.device).wait_stream(stream)
+        with self._lock:
+            self._backward_pass = -1  # FSDP2 may run more hooks, in a later callback of its own
+            while self._buckets:
+                stream, bucket = self._buckets.popitem()
+                with stream or contextlib.nullcontext():
+                    self._empty(bucket)
+                if stream:
+                    torch.accelerator.current_stream(stream.device).wait_stream(stream)
 
     def _placeholder(self, param: torch.Tensor) -> torch.Tensor:
         """Kept from step to step, since making one takes longer than a tensor's share of a step."""

@@ -1,6 +1,7 @@
 """Users' own scripts under FSDP2, FSDP1 and DDP, with the weights on GPUs."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as sharded
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, init_device_mesh
 from torch.utils._pytree import tree_map_only
 
 import dsquant
 from dsquant import QuantizedWeight
+from dsquant.kernels import paging
 from tests.engines import fsdp_weight_jobs as packed
 from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical, floats
@@ -78,8 +80,16 @@ def start(wrapper, seed=0, dtype=torch.float32, **options):
     model = nn.Sequential(nn.Linear(192, 101), nn.Tanh(), nn.Linear(101, 192)).to(dtype)
     if wrapper == "fsdp1":
         model = fsdp.FullyShardedDataParallel(model, device_id=own_device(), use_orig_params=True)
-    elif wrapper == "ddp":
-        model = nn.parallel.DistributedDataParallel(model.to(own_device()))
+    elif wrapper == "ddp":  # the option keeps the buckets, and so the order of the sums, fixed
+        model.to(own_device())
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    elif wrapper == "alone":
+        model.to(own_device())
+    elif wrapper == "hsdp":  # whose hooks run on a third stream, that of the all-reduce
+        shape, names = (dist.get_world_size(), 1), ("replicate", "shard")
+        mesh = init_device_mesh(own_device().type, shape, mesh_dim_names=names)
+        for module in (model[0], model):
+            fsdp.fully_shard(module, mesh=mesh)
     else:
         shard(model, [model[0]], offload=wrapper == "offload")
     return model, dsquant.AdamW(model.parameters(), lr=0.01, **options)
@@ -161,22 +171,43 @@ def test_checkpoints_resume_exactly(gpu_ranks, tmp_path, wrapper, way, options):
 
 def trains_as_without(wrapper, options):
     plain, other = start(wrapper), start(wrapper, **options)
-    for job in (plain, other):
-        train(*job, range(3))
+    with mock.patch.object(paging, "BUCKET_BYTES", 2**14):  # so that both lanes are used, and again
+        for job in (plain, other):
+            train(*job, range(3))
     assert_identical(shards(*other), shards(*plain))
 
 
 @pytest.mark.parametrize(
     ("wrapper", "names"),
     [
+        ("alone", "paged"),
+        ("alone", "gradient_release"),
+        ("alone", "paged gradient_release"),
         ("fsdp2", "paged"),
+        ("fsdp2", "gradient_release"),
         ("fsdp2", "paged gradient_release"),
+        ("hsdp", "gradient_release"),
         ("offload", "gradient_release"),
         ("fsdp1", "paged"),
     ],
 )
 def test_paging_and_gradient_release_change_no_bit(gpu_ranks, wrapper, names):
-    gpu_ranks().run(trains_as_without, wrapper, dict.fromkeys(names.split(), True))
+    pool = gpu_ranks(1) if wrapper == "alone" else gpu_ranks()
+    pool.run(trains_as_without, wrapper, dict.fromkeys(names.split(), True))
+
+
+def gradients_left_by_two_roots():
+    """FSDP2 reduces the first layer's gradients after the callback that the second's asked for."""
+    model = nn.Sequential(nn.Linear(192, 101), nn.Linear(101, 192))
+    for layer in model:
+        fsdp.fully_shard(layer)
+    optimizer = dsquant.AdamW(model.parameters(), gradient_release=True)
+    model(torch.ones(4, 192, device=own_device())).square().mean().backward()
+    return dsquant.memory_report(optimizer).gradients
+
+
+def test_no_gradient_outlives_the_backward_pass(gpu_ranks):
+    assert set(gpu_ranks().run(gradients_left_by_two_roots)) == {0}
 
 
 def packed_checkpoints_load(folder, offload):
