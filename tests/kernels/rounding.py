@@ -11,6 +11,8 @@ from dsquant.kernels.reference import masters
 from tests.support import floats
 
 CLOSE = 1e-5
+# The last bit of an unsigned block's ends can widen each of its 254 steps by a unit.
+CLOSE_ON_A_GRID = CLOSE + 254 * 2**-23
 
 
 def neighbours(moment, direction):
@@ -55,7 +57,8 @@ def assert_within_rounding(actual, expected):
         for kind in expected._moments:
             moment = twin_state[kind.name]
             least, values, most = (neighbours(moment, direction) for direction in (-1, 0, 1))
-            slack = CLOSE * torch.maximum(least.abs(), most.abs())
+            on_a_grid = isinstance(moment, QuantizedState) and not kind.signed
+            slack = (CLOSE_ON_A_GRID if on_a_grid else CLOSE) * least.abs().maximum(most.abs())
             if kind.signed:  # a difference, whose error follows its terms
                 terms = twin.grad.float().abs() + group["weight_decay"] * weight.abs()
                 slack += 2**-22 * terms.nan_to_num(0, 0).clamp(max=2.0**64)
