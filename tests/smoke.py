@@ -16,7 +16,9 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-BIN = Path(sys.executable).parent
+# As modules, since a system's Python keeps their scripts in another folder than itself.
+DEEPSPEED = sys.executable, "-m", "deepspeed.launcher.runner"
+TORCHRUN = sys.executable, "-m", "torch.distributed.run"
 CONFIGS = (
     "zero2_adamw8bit.json",
     "zero3_adamw8bit.json",
@@ -39,10 +41,10 @@ def launch(config, gpus, *arguments):
     under_deepspeed = config.endswith(".json")
     if under_deepspeed and gpus != 1:  # this launcher starts no more ranks than there are GPUs
         # Given a count, it would also pass over CUDA_VISIBLE_DEVICES.
-        launcher = (BIN / "deepspeed", "--hostfile", os.devnull)
+        launcher = (*DEEPSPEED, "--hostfile", os.devnull)
         launcher += () if gpus else ("--num_accelerators", 2)
     else:
-        launcher = (BIN / "torchrun", "--nproc_per_node", 2)
+        launcher = (*TORCHRUN, "--nproc_per_node", 2)
     flag = "--deepspeed_config" if under_deepspeed else "--config"
     command = (*launcher, *address, "launch", flag, f"configs/{config}", *arguments)
     with subprocess.Popen(

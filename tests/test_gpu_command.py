@@ -1,5 +1,8 @@
 """The runner behind `make gpu`. The stages themselves take minutes, and are rehearsed by it."""
 
+import subprocess
+import sys
+
 import psutil
 
 from tests.gpu import running
@@ -42,3 +45,8 @@ def test_the_stages_fit_twenty_minutes_and_name_files_that_exist():
     paths = [path for path in arguments if path.startswith(("tests/", "benchmarks/"))]
     assert len(paths) > 5
     assert all((ROOT / path).exists() for path in paths)
+
+
+def test_the_stages_are_listed_without_pytest():
+    script = "import sys; sys.modules['pytest'] = None; import tests.gpu.running, tests.gpu.stages"
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

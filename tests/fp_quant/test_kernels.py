@@ -1,5 +1,6 @@
 """MXFP4, NVFP4 and MXFP8: each backend against the others and against the peers."""
 
+import importlib.util
 import json
 
 import pytest
@@ -29,6 +30,7 @@ from tests.support import assert_identical, backend
 MX_METHODS = {"abs_max": (MXFP4_ABS_MAX, 3.0), "quest": (MXFP4_QUEST, 1.0)}
 SEARCHED = [MXFP4._replace(below=1, above=1), NVFP4._replace(below=2, above=3)]
 CODECS = [MXFP4, MXFP4_ABS_MAX, MXFP4_QUEST, NVFP4, MXFP8, *SEARCHED]
+needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 
 
 def spread(rows, cols):
@@ -135,6 +137,7 @@ def test_the_direct_product_equals_that_of_the_decoded_matrix(device, codec, tok
     assert_close_product(actual, inputs, dequantize(*stored), bias)
 
 
+@needs_torchao
 @pytest.mark.parametrize("method", MX_METHODS)
 def test_mxfp4_bytes_equal_the_formulas_and_torchao_decodes_them(device, method):
     from torchao.prototype.mx_formats.mx_tensor import to_dtype
@@ -165,6 +168,7 @@ def test_mxfp4_equals_the_peers_pseudoquantization(method, kind, size):
     assert_identical(actual, oracles.pseudoquantize(values, rotation, method))
 
 
+@needs_torchao
 @pytest.mark.parametrize("global_scale", [3.0, 37.5])
 def test_nvfp4_bytes_equal_torchaos(device, global_scale):
     values, rotation = torch.randn(24, 128) * 3, rotation_matrix("hadamard", 16)

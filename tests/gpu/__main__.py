@@ -14,9 +14,9 @@ from pathlib import Path
 
 import torch
 
+from tests.gpu import ROOT
 from tests.gpu.running import run_stages
 from tests.gpu.stages import stages
-from tests.support import ROOT
 
 PACKAGES = "torch", "triton", "deepspeed", "transformers", "bitsandbytes", "torchao", "flashoptim"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.support import ROOT
+from tests.gpu import ROOT
 
 LONGEST_STAGE = 580
 GRACE = 5  # seconds in which an interrupted pytest can still name its failures

@@ -1,6 +1,9 @@
 """The stages, the most informative first. Without a card they are rehearsed on simulated GPUs."""
 
+import re
 from typing import NamedTuple
+
+from tests.gpu import ROOT
 
 
 class Stage(NamedTuple):
@@ -11,17 +14,27 @@ class Stage(NamedTuple):
 
 
 KERNEL_TESTS = (
-    "tests/kernels",
-    "tests/fp_quant/test_kernels.py",
-    "tests/optim/test_master_bits.py",
+    "tests/kernels/test_update.py",
+    "tests/kernels/test_codecs.py",
     "tests/optim/test_paged.py",
-    "tests/optim/test_replay.py",
+    "tests/optim/test_master_bits.py",
     "tests/tensors/test_state.py",
+    "tests/kernels/test_integers.py",
+    "tests/fp_quant/test_kernels.py",
 )
+# The tests of those files that take a card if there is one.
+ON_THE_DEVICE = "(triton or paged or pinning or follow_a_float32_run) and not sm90"
 CONFIG_TESTS = "tests/recipes/test_configs.py"
 README_CONFIGS = "zero2_adamw8bit.json", "fsdp2_adamw8bit.yaml"
 _TINY = "--tiny", "--repeats", "1"
 _TESTING = "pytest", "hypothesis"
+
+
+def engine_tests():
+    """The other files that ask for GPUs. The rest may import peers that a runner does not have."""
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    asking = (file for file in files if re.search(rb"\bgpu_(ranks|jobs)\b", file.read_bytes()))
+    return [name for file in asking if (name := str(file.relative_to(ROOT))) != CONFIG_TESTS]
 
 
 def stages(on_cards, workers, folder):
@@ -37,21 +50,21 @@ def stages(on_cards, workers, folder):
             "kernels",
             240,
             (*_TESTING, "triton"),
-            (*pytest, *parallel, "-k", "(triton or paged) and not sm90", *KERNEL_TESTS),
+            (*pytest, *parallel, "-k", ON_THE_DEVICE, *KERNEL_TESTS),
         ),
         Stage("configs", 270, (*_TESTING, "deepspeed"), (*pytest, "-m", "gpu", CONFIG_TESTS)),
-        Stage("step-time", 180, (), (*on_device, *step_time)),
+        Stage("step-time", 180, ("transformers",), (*on_device, *step_time)),
         Stage("launchers", 120, ("deepspeed",), ("-m", "tests.smoke", *README_CONFIGS)),
         Stage(
             "convergence",
             120,
-            (),
+            ("transformers",),
             (*on_device, *convergence, "--within", "1", "--results", str(folder)),
         ),
         Stage(
             "engines",
             240,
             (*_TESTING, "deepspeed"),
-            (*pytest, "-m", "gpu", "--ignore", CONFIG_TESTS, "--continue-on-collection-errors"),
+            (*pytest, "-m", "gpu", "--continue-on-collection-errors", *engine_tests()),
         ),
     ]
