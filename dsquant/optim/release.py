@@ -139,7 +139,7 @@ class Release:
         for param, number in bucket.params:
             if param.grad is not None:
                 groups[number].append(param)
-        batches = defaultdict(list)
+        batches: dict[Any, list[torch.Tensor]] = defaultdict(list)
         for number, params in groups.items():
             settings = optimizer._settings(optimizer.param_groups[number], number)
             self._settings_used.add((number, settings))

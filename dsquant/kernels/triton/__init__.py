@@ -26,7 +26,7 @@ cache.install()
 
 
 def _threads() -> int:
-    return _TILE_ELEMENTS // tiles.PER_THREAD.value
+    return int(_TILE_ELEMENTS // tiles.PER_THREAD.value)
 
 
 def program_constants(block_size: int) -> dict[str, Any]:

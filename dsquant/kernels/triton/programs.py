@@ -78,7 +78,8 @@ def _load_inputs(
     GRAD_ALIGNED: tl.constexpr,
 ) -> tl.tuple:
     """Nothing here waits for a load, so all are under way together."""
-    words = (tiles.load(addresses[0], tile, tl.constexpr(BITS[0]), ALIGNED, GRAD_ALIGNED),)
+    grad = tiles.load(addresses[0], tile, tl.constexpr(BITS[0]), ALIGNED, GRAD_ALIGNED)
+    words: tl.tuple = (grad,)
     for k in tl.static_range(1, len(BITS)):
         words += (tiles.load(addresses[k], tile, tl.constexpr(BITS[k]), ALIGNED, ALIGNED),)
     return words
@@ -181,10 +182,11 @@ def update(
         moments = _without_overflows(moments, grad)
 
         words = _noise(tile, seed, row_stride)
+        random = words * STREAM_MULTIPLIERS[0]
         if CORRECTION is None:
-            outputs = (masters.round_weight(weight, words * STREAM_MULTIPLIERS[0], WEIGHT),)
+            outputs: tl.tuple = (masters.round_weight(weight, random, WEIGHT),)
         else:
-            outputs = masters.split(weight, words * STREAM_MULTIPLIERS[0], WEIGHT, CORRECTION)
+            outputs = masters.split(weight, random, WEIGHT, CORRECTION)
         for k in tl.static_range(MOMENTS):
             random = words * STREAM_MULTIPLIERS[k + 1]
             encoded = codecs.encode(
