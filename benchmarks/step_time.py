@@ -60,6 +60,8 @@ def shapes_of(work: str) -> Shapes:
         return LORA
     llama = dict(vocab_size=128256, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
     llama.update(num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    if DEVICE == "cuda" and torch.cuda.mem_get_info()[1] < 48e9:  # all contenders' state must fit
+        llama.update(num_hidden_layers=4)
     config = transformers.GPT2Config() if "gpt2" in work else transformers.LlamaConfig(**llama)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)

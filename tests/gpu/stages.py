@@ -24,7 +24,9 @@ KERNEL_TESTS = (
 )
 # The tests of those files that take a card if there is one.
 ON_THE_DEVICE = "(triton or paged or pinning or follow_a_float32_run) and not sm90"
-CONFIG_TESTS = "tests/recipes/test_configs.py"
+CONFIG_TESTS = [
+    f"tests/recipes/test_{kind}.py" for kind in ("configs", "lora", "weight_commands", "nvme")
+]
 README_CONFIGS = "zero2_adamw8bit.json", "fsdp2_adamw8bit.yaml"
 _TINY = "--tiny", "--repeats", "1"
 _TESTING = "pytest", "hypothesis"
@@ -34,7 +36,7 @@ def engine_tests():
     """The other files that ask for GPUs. The rest may import peers that a runner does not have."""
     files = sorted((ROOT / "tests").rglob("test_*.py"))
     asking = (file for file in files if re.search(rb"\bgpu_(ranks|jobs)\b", file.read_bytes()))
-    return [name for file in asking if (name := str(file.relative_to(ROOT))) != CONFIG_TESTS]
+    return [name for file in asking if (name := str(file.relative_to(ROOT))) not in CONFIG_TESTS]
 
 
 def stages(on_cards, workers, folder):
@@ -52,7 +54,7 @@ def stages(on_cards, workers, folder):
             (*_TESTING, "triton"),
             (*pytest, *parallel, "-k", ON_THE_DEVICE, *KERNEL_TESTS),
         ),
-        Stage("configs", 270, (*_TESTING, "deepspeed"), (*pytest, "-m", "gpu", CONFIG_TESTS)),
+        Stage("configs", 330, (*_TESTING, "deepspeed"), (*pytest, "-m", "gpu", *CONFIG_TESTS)),
         Stage("step-time", 180, ("transformers",), (*on_device, *step_time)),
         Stage("launchers", 120, ("deepspeed",), ("-m", "tests.smoke", *README_CONFIGS)),
         Stage(
@@ -63,7 +65,7 @@ def stages(on_cards, workers, folder):
         ),
         Stage(
             "engines",
-            240,
+            180,
             (*_TESTING, "deepspeed"),
             (*pytest, "-m", "gpu", "--continue-on-collection-errors", *engine_tests()),
         ),
