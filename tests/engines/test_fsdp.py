@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import dsquant
 from dsquant import DSQuantError, QuantizedState
@@ -222,6 +223,7 @@ def through_async_dcp(old, new, folder):
 
 
 def via_file(state, folder):
+    torch.serialization.add_safe_globals([_StridedShard])  # which torch 2.11 leaves out
     torch.save(state, f"{folder}/{dist.get_rank()}.pt")
     return torch.load(f"{folder}/{dist.get_rank()}.pt", weights_only=True)
 
