@@ -25,7 +25,7 @@ from dsquant.errors import CheckpointError
 from dsquant.kernels.formats import Encoded, Layout
 from dsquant.optim import masters, moments, state_dict
 from dsquant.optim.placement import cut_dimensions, distribute_like, local
-from dsquant.tensors import QuantizedState, stored
+from dsquant.tensors import QuantizedState, patching, stored
 
 _GROUP = re.compile(r"(((?:.*?\.)??)param_groups\..+\.)lr")
 _COUNTERS = ("step", "noise_key")
@@ -40,15 +40,16 @@ class _Misfit(CheckpointError):
 
 def install(_: Any) -> None:
     # The one function behind dcp.load and dcp.load_state_dict, whatever the planner.
-    wrapt.wrap_function_wrapper(dcp.state_dict_loader, "_load_state_dict", _load)
+    otherwise = "dcp.load with allow_partial_load may drop moments that were saved in another form"
+    patching.wrap(dcp, "state_dict_loader._load_state_dict", _load, otherwise)
 
 
 def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     planner = arguments["planner"] = arguments.get("planner") or dcp.DefaultLoadPlanner()
-    if not (
-        isinstance(planner, dcp.DefaultLoadPlanner) and vars(planner).get("flatten_state_dict")
-    ):
+    flat = isinstance(planner, dcp.DefaultLoadPlanner) and vars(planner).get("flatten_state_dict")
+    # With no template, as in dcp_to_torch_save, the planner reads the file as it is.
+    if not (flat and arguments["state_dict"]):
         return original(**arguments)
     fit = _Fit(planner)
 
@@ -110,7 +111,7 @@ class _Fit:
         for group in ours:
             self._adjust_group(group)
             label = group.removeprefix(f"{groups[group]}param_groups.")[:-1]
-            for parameter in self._wanted.get(group + "params", [label]):
+            for parameter in self._wanted.get(group + "params", [label]) or ():
                 stem = f"{groups[group]}state.{parameter}."
                 if self._file_keys.under(stem) and not self._wanted_keys.under(stem):
                     self._unread.append(stem[:-1])

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import wrapt
 from torch.utils._pytree import tree_flatten_with_path
 
 from dsquant import collectives
@@ -17,11 +16,13 @@ from dsquant.errors import CheckpointError
 from dsquant.optim import options, state_dict
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.placement import Home, Placement, local
+from dsquant.tensors import patching
 
 
 def install(module: Any) -> None:
     # The one function behind set_state_dict and set_optimizer_state_dict.
-    wrapt.wrap_function_wrapper(module, "_load_optim_state_dict", _load)
+    otherwise = "set_state_dict may drop a full state dict's moments if they have another form"
+    patching.wrap(module, "_load_optim_state_dict", _load, otherwise)
 
 
 def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
@@ -54,14 +55,12 @@ def _fitted(
     for param, settings in optimizer._each_parameter():
         own.update(names.get(param, ()))
         for name in (name for name in names.get(param, ()) if states.get(name)):
-            storage, whole = (
-                optimizer._storage(param, settings),
-                torch.empty(param.shape, device="meta"),
-            )
+            storage = optimizer._storage(param, settings)
+            whole = torch.empty(param.shape, device="meta")
             codecs, _, layout, *_ = storage.placement
             storage = storage._replace(placement=Placement(codecs, layout, layout, 0, layout.cols))
-            model = storage._replace(home=Home(whole.device)).new_state(whole, 0)
-            if _form(states[name]) != _form(state_dict.pack(model)):
+            expected = storage._replace(home=Home(whole.device)).new_state(whole, 0)
+            if _form(states[name]) != _form(state_dict.pack(expected)):
                 storage = storage._replace(home=Home(torch.device("cpu")))
                 key = optimizer._identity(param).noise_key
                 state = optimizer._unpack(states[name], whole, storage, f"the saved {name!r}", key)

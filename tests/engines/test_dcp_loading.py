@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import format_utils
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -275,3 +276,11 @@ def adopt_on_gpus(folder):
 
 def test_on_gpus_floats_are_quantized_a_chunk_at_a_time(gpu_ranks, tmp_path):
     gpu_ranks().run(adopt_on_gpus, str(tmp_path))
+
+
+def test_pytorchs_converter_reads_a_checkpoint_of_ours(tmp_path):
+    model, optimizer = job(ours(master_bits=24), 2)
+    save(model, optimizer, tmp_path / "dcp")
+    format_utils.dcp_to_torch_save(tmp_path / "dcp", tmp_path / "whole.pt")
+    whole = torch.load(tmp_path / "whole.pt")["app"]
+    assert_identical(whole["state"], get_optimizer_state_dict(model, optimizer)["state"])
