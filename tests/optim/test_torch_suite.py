@@ -127,6 +127,38 @@ def gives_each_group_its_settings(case):
     case.assert_alike(*pair)
 
 
+def takes_all_settings_from_a_group(case):
+    params, cls = case.params(), getattr(dsquant, case.name)
+    group = {"params": params, "lr": 1e-3, **copy.deepcopy(case.settings)}
+    ours = cls([group], lr=1e-28, bits=case.bits, master_bits=32, min_8bit_size=100)
+    both(pair := (ours, case.theirs()), range(2))
+    case.assert_alike(*pair)
+
+
+def keeps_its_gradients_and_steps_an_empty_parameter(case):
+    optimizer = case.ours([*case.params(), *parameters((0, 5), dtype=case.dtype)])
+    for param in weights(optimizer):
+        param.grad = torch.randn_like(param)
+    before = [param.grad.clone() for param in weights(optimizer)]
+    optimizer.step()
+    optimizer.step()
+    assert_identical([param.grad for param in weights(optimizer)], before)
+
+
+def ignores_the_default_dtype(case):
+    pair = case.ours(), case.ours()
+    for optimizer, default in zip(pair, (torch.float64, torch.float32), strict=True):
+        for param in weights(optimizer):
+            param.grad = param.detach().clone()
+        torch.set_default_dtype(default)
+        try:
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert_identical(*map(snapshot, pair))
+
+
 def runs_a_closure_and_descends(case):
     optimizer = case.ours(lr=0.05)
 
@@ -219,6 +251,8 @@ def keeps_and_loads_parameter_names(case):
     unnamed.load_state_dict(named.state_dict())
     for optimizer in (named, unnamed):
         assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
+    named.param_groups *= 2  # a repeated parameter keeps its number
+    assert named.state_dict()["param_groups"][-1]["params"] == [0, 1]
 
 
 def copies_and_pickles_whole(case):
@@ -270,6 +304,9 @@ BEHAVIOURS = [
     follows_schedulers,
     takes_tensors_for_rate_and_betas,
     gives_each_group_its_settings,
+    takes_all_settings_from_a_group,
+    keeps_its_gradients_and_steps_an_empty_parameter,
+    ignores_the_default_dtype,
     runs_a_closure_and_descends,
     leaves_parameters_without_gradients,
     stands_still_at_zero_gradients,
