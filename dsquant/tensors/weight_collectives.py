@@ -1,12 +1,14 @@
 """Collectives that move a `QuantizedWeight`'s bytes. Each waits for the collective inside it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_map_only
 
+from dsquant.tensors import patching
 from dsquant.tensors.collectives import _finish, c10d, functional
 from dsquant.tensors.weight import QuantizedWeight
 from dsquant.tensors.weight_ops import alias
@@ -96,3 +98,13 @@ def scatter(
     work = _finish(op([data], sent, *rest)[1])
     weight.copy_(_like(weight, data))
     return outs, work
+
+
+def _scatter_floats(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """Decodes shards that go into a plain buffer. The dispatcher overlooks a list of lists."""
+    if not isinstance(args[0] if args else kwargs.get("tensor"), QuantizedWeight):
+        args, kwargs = tree_map_only(QuantizedWeight, QuantizedWeight.dequantize, (args, kwargs))
+    return original(*args, **kwargs)
+
+
+patching.wrap(torch.distributed, "scatter", _scatter_floats, "it could not send quantized weights")

@@ -1,7 +1,6 @@
 """The operators that work on a `QuantizedWeight`'s parts. All others read through floats."""
 
 import math
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +9,11 @@ from torch._ops import OpOverload
 
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.packing import Packing, Parts
+from dsquant.tensors import weight_buffers
 from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight, Window
 
 aten = torch.ops.aten
 implements = QuantizedWeight.implements
-
-# The parts of PyTorch that make a buffer to hold the weight itself, as module.function prefixes.
-_WEIGHT_HOLDERS = (
-    "torch.nn.modules.module.to_empty",
-    "torch.distributed.fsdp._fully_shard._fsdp_param.",
-    "torch.distributed.checkpoint.",
-    "torch.distributed._state_dict_utils.",
-    "torch.distributed._functional_collectives.",
-    "torch.distributed.tensor.placement_types.",
-)
 
 
 @implements(aten.dequantize.self)
@@ -100,24 +90,17 @@ def _zeros(weight: QuantizedWeight, packing: Packing, options: dict[str, Any]) -
     return QuantizedWeight(packing, parts, weight.dtype)
 
 
-def _is_for_the_weight() -> bool:
-    """A script's scratch buffer and FSDP2's padding are the same call, so only the caller tells."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    names = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames)
-    return any(name.startswith(_WEIGHT_HOLDERS) for name in names)
-
-
 @implements(aten.zeros_like.default, aten.empty_like.default)
 def zeros_like(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
     """Packed for `to_empty`, checkpoints and offloading, and plain for all else.
 
-    Never empty: random scales are no weight.
+    Always zeros: uninitialized scales could decode to NaN.
     """
     if not weight.is_whole or options.get("dtype") not in (None, weight.dtype):
         return NotImplemented
     device = options.get("device") or weight.device
     moves = options.get("pin_memory") or device.type != weight.device.type
-    if (moves and op is aten.empty_like.default) or _is_for_the_weight():
+    if (moves and op is aten.empty_like.default) or weight_buffers.wanted.packed:
         return _zeros(weight, weight.packing, options)
     options.pop("memory_format", None)
     return aten.zeros.default(weight.shape, **options | {"dtype": weight.dtype, "device": device})
@@ -130,7 +113,7 @@ def new_zeros(op: OpOverload, weight: QuantizedWeight, size: Sequence[int], **op
     same_rows, is_chunk = tuple(size[1:]) == packing.shape[1:], tuple(size) == weight.chunk_shape
     pads = same_rows and bool(size) and size[0] >= packing.shape[0]
     fits = (is_chunk or pads) and dtype == weight.dtype and weight.is_whole
-    if not (fits and _is_for_the_weight()):
+    if not (fits and weight_buffers.wanted.packed):
         options.update(dtype=dtype, device=options.get("device") or weight.device)
         return aten.zeros.default(size, **options)
     if not same_rows:

@@ -181,6 +181,12 @@ def collectives(format):
         [weight.parts for weight in (joined, torch.cat(listed), received)],
         [weight.parts for weight in (whole, whole, shards[rank])],
     )
-    floats = torch.empty(whole.shape)
+    floats, *pieces = (torch.empty_like(each) for each in (whole, *shards))
     dist.all_gather_into_tensor(floats, shards[rank])
-    assert torch.equal(floats, whole.dequantize())
+    dist.all_gather(pieces, shards[rank])
+    own = torch.empty_like(shards[rank])
+    dist.scatter(own, list(shards) if rank == 0 else None)
+    assert_identical(
+        [floats, torch.cat(pieces), own],
+        [each.dequantize() for each in (whole, whole, shards[rank])],
+    )

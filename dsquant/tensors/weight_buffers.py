@@ -1,0 +1,54 @@
+"""Which of a `QuantizedWeight`'s new buffers are to hold the weight itself, and so are packed.
+
+A script's scratch buffer and FSDP2's padding are the same call, `weight.new_zeros(size)`. So the
+few functions of PyTorch's that need a packed result are wrapped, and get one while they run.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from dsquant.tensors import patching
+
+_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_PLACEMENTS = "torch.distributed.tensor.placement_types"
+_STAGER = "torch.distributed.checkpoint._state_dict_stager"
+_DECODES = "would decode quantized weights"
+
+# Module, function, and what would happen with a plain buffer.
+HOLDERS = (
+    ("torch.nn.modules.module", "Module.to_empty", f"to_empty {_DECODES}"),
+    (_FSDP2, "FSDPParam._init_sharded_param", f"fully_shard {_DECODES}"),
+    (_FSDP2, "FSDPParam.reset_sharded_param", f"FSDP2's padding {_DECODES}"),
+    (_PLACEMENTS, "Shard._shard_tensor", f"distribute_tensor {_DECODES}"),
+    (_PLACEMENTS, "_StridedShard._shard_tensor", f"distribute_tensor {_DECODES}"),
+    ("torch.distributed._state_dict_utils", "_iterate_state_dict", f"staging {_DECODES}"),
+    (_STAGER, "StateDictStager._offload_tensor", "async_save would lose quantized weights"),
+)
+
+
+class _Wanted(threading.local):
+    packed = False
+
+
+wanted = _Wanted()
+
+
+def _with_packed_buffers(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    before, wanted.packed = wanted.packed, True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        wanted.packed = before
+
+
+for _module, _name, _otherwise in HOLDERS:
+    wrapt.register_post_import_hook(
+        functools.partial(
+            patching.wrap, name=_name, wrapper=_with_packed_buffers, otherwise=_otherwise
+        ),
+        _module,
+    )
