@@ -114,7 +114,7 @@ class _Origin(NamedTuple):
     path: Path
     save_id: str | None
     counter: str  # "global_steps" in a model's file, "step" in an optimizer's
-    count: int | None
+    steps: int
 
 
 def _agree_on_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> None:
@@ -135,7 +135,7 @@ def _agree_on_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> No
         alike = first_with.setdefault(origin.counter, origin)
         if origin.save_id != origins[0].save_id:
             alike = origins[0]
-        elif origin.save_id or origin.count == alike.count:
+        elif origin.save_id or origin.steps == alike.steps:
             continue
         raise CheckpointError(
             f"{origin.path} is of another save than {alike.path}. Nothing was loaded."

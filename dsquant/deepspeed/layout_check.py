@@ -66,10 +66,11 @@ def _first_difference(
     """A parameter may have a new name, as under a wrapper, unless that is another's old one."""
     known_there = {*model["module"], *(name for flat in saved for name in flat)}
     known_here = set(engine.param_names.values())
-    for number, (old, new) in enumerate(itertools.zip_longest(saved, ours, fillvalue={})):
+    absent: Mapping[str, Any] = {}
+    for number, (old, new) in enumerate(itertools.zip_longest(saved, ours, fillvalue=absent)):
         for there, here in itertools.zip_longest(old, new):
             moved = there != here and (there in known_here or here in known_there)
-            if moved or None in (there, here) or tuple(old[there]) != tuple(new[here]):
+            if moved or there is None or here is None or tuple(old[there]) != tuple(new[here]):
                 found, wanted = _entry(there, old), _entry(here, new)
                 return f"its group or sub-group {number} has {found} where this run's has {wanted}"
     return None

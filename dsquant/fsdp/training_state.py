@@ -114,7 +114,7 @@ class _Writer(dcp.FileSystemWriter):
             cause: BaseException | None = error
             while cause and not isinstance(cause, OSError):
                 cause = cause.__context__
-            if cause is None:
+            if not isinstance(cause, OSError):
                 raise
             name = f"__{dist.get_rank()}_0.distcp"
             raise CheckpointError(f"cannot write {name}: {cause.strerror}") from error
