@@ -204,8 +204,8 @@ def _other_optimizer(engine: Any, folder: Path, saved: Mapping[str, Any]) -> str
             )
     elif (folder / copied_swap_folder.NAME).is_dir() and not swapper_of(engine.optimizer):
         return (
-            f"holds the swap files of DeepSpeed's own optimizer, in {copied_swap_folder.NAME}. "
-            'Resume from it with offload_optimizer.device "nvme"; what that job saves loads '
+            f"is of DeepSpeed's own optimizer, and its {copied_swap_folder.NAME} holds the swap "
+            'files. Resume from it with offload_optimizer.device "nvme"; what that job saves loads '
             "anywhere"
         )
     return None
