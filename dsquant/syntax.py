@@ -17,6 +17,10 @@ _LONGEST_LOOSE_LINE = 16 * 1024
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# A string or a comment that is never closed matches too, or the search would be quadratic.
+_STRING = r'"(?:[^"\\]|\\.)*"?'
+_STRING_OR_COMMENT = re.compile(_STRING + r"|(?:#|//)[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_STRING_OR_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])", re.DOTALL)
 
 
 def from_json(text: str, where: str) -> Any:
@@ -98,14 +102,26 @@ def _refuse_long_loose_lines(text: str, where: str) -> None:
     lengths = [len(line) for line in text.split("\n")]
     if sum(length**2 for length in lengths) > _LONGEST_LOOSE_LINE**2:
         try:
-            json.loads(text)
+            json.loads(_without_comments(text))
         except RecursionError:
             raise _too_deep(where) from None
         except ValueError as error:
             raise ConfigError(
                 f"{where}, line {lengths.index(max(lengths)) + 1}: lines of {max(lengths)} "
-                f"characters are read only in strict JSON, and this is not valid JSON: {error}"
+                f"characters are read only in strict JSON, to which comments and trailing commas "
+                f"may be added: {error}"
             ) from None
+
+
+def _without_comments(text: str) -> str:
+    """Nor trailing commas. Spaces take their place, so an error's position stays right."""
+
+    def blank(match: re.Match[str]) -> str:
+        return match[0] if match[0].startswith('"') else re.sub(r".", " ", match[0])
+
+    for pattern in (_STRING_OR_COMMENT, _STRING_OR_TRAILING_COMMA):
+        text = pattern.sub(blank, text)
+    return text
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -146,6 +146,12 @@ def test_the_limits_are_reached_and_hold_for_mappings_too(read):
         read_config(circular)
 
 
+def test_a_long_line_may_stand_beside_comments(read):
+    names = [f'layers.{number} // "# /*,]' for number in range(2000)]
+    text = f'// it\'s "long\n{{"names": {json.dumps(names)}, /* b */ "c": [1,], # d\n}}'
+    assert read("a.json", text) == {"names": names, "c": [1]}
+
+
 def test_a_long_value_that_is_almost_a_number_is_text(read):
     """A pattern that backtracks would take minutes."""
     text = "1" * 200_000 + "x"
