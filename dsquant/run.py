@@ -8,6 +8,7 @@ import argparse
 import os
 import runpy
 import sys
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class _Watch:
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(self._before_step)
+        # Every engine is to be seen, also one whose config does not ask for dsquant.
+        wrapt.register_post_import_hook(lambda _: import_module("dsquant.deepspeed"), "deepspeed")
         wrapt.register_post_import_hook(
             lambda module: module.hooks.before_each_engine(self._before_engine), "dsquant.deepspeed"
         )

@@ -7,8 +7,10 @@ import sys
 import pytest
 import torch
 import wrapt
+import yaml
 
-from dsquant import DSQuantError, memory_report
+from dsquant import AdamW, DSQuantError, memory_report, quantize_weights
+from tests.nvme import needs_nvme
 from tests.ranks import RankPool
 
 pytestmark = pytest.mark.slow
@@ -46,14 +48,42 @@ def before_and_after_an_upgrade(file):
                 bytes_per_parameter(initialize, config)
         assert "dsquant.deepspeed" not in sys.modules
     importlib.reload(dsquant)
+    initialize(model=torch.nn.Linear(64, 64), optimizer=AdamW, config=STOCK)  # as a factory
+    assert "dsquant.deepspeed" in sys.modules
     return [bytes_per_parameter(initialize, config) for config in (STOCK, WITH_BLOCK)]
 
 
-def with_dsquant_first():
+def with_dsquant_first(file):
     assert "deepspeed" not in sys.modules
-    from deepspeed import initialize
+    from deepspeed import initialize, zero
 
-    return [bytes_per_parameter(initialize, config) for config in (STOCK, WITH_BLOCK)]
+    def stock_with_factory(model, optimizer, config):
+        return initialize(model=model, optimizer=torch.optim.AdamW, config=config)
+
+    assert bytes_per_parameter(initialize, STOCK) == 8
+    assert bytes_per_parameter(stock_with_factory, STOCK) == 8
+    with pytest.raises(DSQuantError, match="Did you mean 'dsquant'"):
+        bytes_per_parameter(initialize, STOCK | {"ds_quant": {}})
+    assert "dsquant.deepspeed" not in sys.modules
+
+    file.write_text(yaml.safe_dump(WITH_BLOCK))  # which DeepSpeed alone cannot read
+    assert bytes_per_parameter(initialize, file) == 2
+
+    def packed():
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64)).requires_grad_(False)
+        quantize_weights(model)
+        return model
+
+    plain = torch.nn.Linear(64, 64)
+    for ask in (
+        lambda: initialize(model=plain, optimizer=AdamW(plain.parameters()), config=STOCK),
+        lambda: initialize(model=packed(), config={"train_batch_size": 2}),
+        lambda: zero.Init(config_dict_or_path=WITH_BLOCK),
+        lambda: zero.Init(module=packed(), dtype=torch.float32),
+    ):
+        del sys.modules["dsquant.deepspeed"]  # spares a new process for each
+        ask()
+        assert "dsquant.deepspeed" in sys.modules
 
 
 def in_a_new_process(function, *args):
@@ -64,9 +94,47 @@ def in_a_new_process(function, *args):
         pool.stop()
 
 
-def test_dsquant_before_deepspeed():
-    assert in_a_new_process(with_dsquant_first) == [8, 2]
+def test_only_a_job_that_asks_for_dsquant_gets_its_patches(tmp_path):
+    in_a_new_process(with_dsquant_first, tmp_path / "config.yaml")
 
 
 def test_deepspeed_first_and_of_an_unsupported_version(tmp_path):
     assert in_a_new_process(before_and_after_an_upgrade, tmp_path / "config.json") == [8, 2]
+
+
+def join_after_zero_init(folder):
+    import deepspeed
+    from deepspeed.runtime.swap_tensor import partitioned_param_swapper
+    from deepspeed.runtime.zero import partition_parameters
+
+    from dsquant.deepspeed import internals
+
+    internals.skip_shared_memory_op()
+    offload = {"device": "nvme", "nvme_path": folder, "buffer_size": 2**20, "max_in_cpu": 0}
+    zero = {"stage": 3, "reduce_bucket_size": 10**5, "offload_param": offload}
+    config = STOCK | {"zero_optimization": zero}
+    with pytest.MonkeyPatch.context() as patch:
+        name = "AsyncPartitionedParameterSwapper"
+        patch.setattr(partition_parameters, name, getattr(partitioned_param_swapper, name))
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = torch.nn.Sequential(torch.nn.Linear(1024, 512), torch.nn.Linear(512, 8))
+    model[0].requires_grad_(False)
+    arguments = {"model": model, "optimizer": AdamW(model[1].parameters())}
+    with pytest.raises(DSQuantError, match="Import dsquant.deepspeed before zero.Init"):
+        deepspeed.initialize(**arguments, config=config | {"dsquant": {"weights": {}}})
+    engine = deepspeed.initialize(**arguments, config=config)[0]
+    before = engine(torch.ones(2, 1024))
+    engine.backward(before.sum())
+    engine.step()
+    engine.save_checkpoint(folder)
+    saved = engine(torch.ones(2, 1024))
+    engine.backward(saved.sum())
+    engine.step()
+    engine.load_checkpoint(folder)
+    assert torch.equal(engine(torch.ones(2, 1024)), saved)
+    assert not torch.equal(before, saved)
+
+
+@needs_nvme
+def test_a_model_in_deepspeeds_own_swapper_trains_and_is_not_quantized(ranks, tmp_path):
+    ranks(1).run(join_after_zero_init, str(tmp_path))

@@ -13,7 +13,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from dsquant.deepspeed import swapped_checkpoints
 from dsquant.deepspeed.internals import partitions
 from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
-from dsquant.deepspeed.internals.swappers import is_swapped
+from dsquant.deepspeed.internals.swappers import is_in_our_swapper
 from dsquant.errors import CheckpointError
 from dsquant.kernels.packing import Packing
 
@@ -39,13 +39,13 @@ def _packings(engine: Any) -> dict[str, Packing]:
 
 def _fragment(original: Method, engine: Any, param: Any) -> Any:
     """For a partition on NVMe, DeepSpeed would save the placeholder that stands in memory."""
-    return partitions.local_values(param) if is_swapped(param) else original(engine, param)
+    return partitions.local_values(param) if is_in_our_swapper(param) else original(engine, param)
 
 
 def _restore_fragment(original: Method, engine: Any, param: Any, saved: torch.Tensor) -> None:
     if partitions.is_partitioned(param) and saved.dim() == 0:
         return  # that placeholder, which DeepSpeed would copy into every element
-    if not is_swapped(param):
+    if not is_in_our_swapper(param):
         original(engine, param, saved)
     elif saved.numel() == param.ds_tensor.ds_numel:
         param.nvme_swapper.overwrite(param, saved)
@@ -66,7 +66,8 @@ def _add_packings(original: Method, engine: Any, *args: Any, **kwargs: Any) -> A
 def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
     """Frozen weights are copied from their swap files, and one rank's may be damaged."""
     arguments = inspect.signature(original).bind(engine, *args, **kwargs).arguments
-    swapped = [p for p in engine.module.parameters() if is_swapped(p) and not p.requires_grad]
+    frozen = (param for param in engine.module.parameters() if not param.requires_grad)
+    swapped = list(filter(is_in_our_swapper, frozen))
     if swapped and not arguments.get("exclude_frozen_parameters"):
         with on_every_rank(None):
             for param in swapped:

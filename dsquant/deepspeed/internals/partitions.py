@@ -16,7 +16,7 @@ from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
 from torch import nn
 
 from dsquant.deepspeed.internals.patching import Method, on_every_rank, route
-from dsquant.deepspeed.internals.swappers import ParameterSwapper, is_swapped
+from dsquant.deepspeed.internals.swappers import ParameterSwapper, is_in_our_swapper, is_swapped
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.packing import Packing
 from dsquant.tensors import QuantizedWeight, weight_functions
@@ -80,8 +80,13 @@ def whole_shape(param: Any) -> tuple[int, ...]:
 
 def local_values(param: Any) -> torch.Tensor:
     """What this rank holds of a parameter, wherever that is."""
-    if is_swapped(param):
+    if is_in_our_swapper(param):
         return param.nvme_swapper.mapped(param)  # type: ignore[no-any-return]
+    if is_swapped(param):
+        raise UnsupportedError(
+            "zero.Init put this model on NVMe with DeepSpeed's own swapper, whose files dsquant "
+            "cannot read. Import dsquant.deepspeed before zero.Init."
+        )
     return (param.ds_tensor if is_partitioned(param) else param).detach()  # type: ignore[no-any-return]
 
 

@@ -54,7 +54,8 @@ def _take_over(original: Method, init: Any, **kwargs: Any) -> None:
 
 def _pack_new(original: Method, init: Any, module: nn.Module) -> None:
     weight = stored_weight(module)
-    wanted = init.dsquant_settings and type(module) in (nn.Linear, nn.Embedding)
+    # An Init that was made before dsquant joined has no settings.
+    wanted = vars(init).get("dsquant_settings") and type(module) in (nn.Linear, nn.Embedding)
     if wanted and weight is not None and not partitions.is_partitioned(weight):
         weight.data = weight.data.to(init.local_device, init.dtype)
         packing = init.dsquant_settings.packing(str(module), module, weight)

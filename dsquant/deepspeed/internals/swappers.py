@@ -43,6 +43,11 @@ def is_swapped(param: Any) -> bool:
     return partition is not None and bool(partition.final_location == "nvme")
 
 
+def is_in_our_swapper(param: Any) -> bool:
+    """A zero.Init that ran before dsquant joined has DeepSpeed's own."""
+    return is_swapped(param) and isinstance(param.nvme_swapper, ParameterSwapper)
+
+
 class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
     """Without a `buffer_size` in the config, the buffers grow to fit, up to its default."""
 
