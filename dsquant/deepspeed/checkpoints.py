@@ -159,6 +159,8 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
         other_stage *= bool(other["param_shapes"])
         refuse(layout_check.other_partitioning(engine, other_stage, other["dp_world_size"]))
     model = _read(engine, path, per_rank=stage == 3)
+    if module_only and stage < 3:  # for which DeepSpeed takes a file that has little else
+        model = {"global_steps": 0, "ds_config": {}, "optimizer": None, **model}
     origins = [_Origin(path, stamps.of(model).get("id"), "global_steps", model["global_steps"])]
     for path in checkpoint_files.expert_files(engine, folder, loads_state):
         _require_sound(engine, path)

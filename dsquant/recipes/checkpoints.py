@@ -96,7 +96,8 @@ def _read_manifest(folder: Path) -> _Manifest:
 
 
 def _upgraded(manifest: _Manifest) -> _Manifest:
-    """A run that does not say how its INT8 codes were chosen is older than the choice."""
+    """A run that does not state one of these settings is older than the choice."""
+    manifest.settings.setdefault("optimizer.params.amsgrad", False)
     weights = manifest.settings.get("weights")
     if isinstance(weights, dict) and weights.get("format") == "int8":
         weights.setdefault("deepspeed_codes", True)

@@ -148,6 +148,12 @@ def other_layouts(folder):
     assert "round_robin" in refusal(start(shuffled), folder / "2", load_optimizer_states=False)
     assert_identical(loaded("2", shuffled, load_module_only=True), two)
     assert_identical(loaded("2", zero(1)), two)
+    with on_first_rank() as first:
+        if first:  # a file cut down to what DeepSpeed needs for a warm start
+            shutil.copytree(folder / "2", folder / "bare", ignore=shutil.ignore_patterns("*optim*"))
+            (file,) = folder.glob("bare/*/*_states.pt")
+            torch.save({"module": two, "dp_world_size": 2}, file)
+    assert_identical(loaded("bare", zero(2), load_module_only=True), two)
     engine = start(shuffled)  # whose master weights DeepSpeed would look up in the model's order
     train(engine, range(1))
     assert_identical(dsquant.deepspeed.fp32_state_dict(engine), weights(engine))

@@ -115,6 +115,12 @@ def keys_of_both_engines(folder, arguments, settings):
     job, is_fsdp = Job(folder / "full", arguments, settings), "strategy" in settings
     job.refuses({f"optimizer.params.{key}": value for key, value in OPTIMIZER_REFUSED.items()})
     job.refuses({"optimizer.type": "DSQuantAdam"})
+    if dist.get_rank() == 0:  # as dsquant 0.1.0 wrote it
+        manifest = job.output / "checkpoints/step-1/recipe.json"
+        fields = json.loads(manifest.read_text())
+        del fields["settings"]["optimizer.params.amsgrad"]
+        manifest.write_text(json.dumps(fields))
+    job.refuses({"optimizer.params.amsgrad": True})
     job.refuses({"lora": {}}, "lora off, and this run has on")
     if is_fsdp:
         job.refuses({"precision": "bf16", "warmup_steps": 3, "accumulation_steps": 2})
