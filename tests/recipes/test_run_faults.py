@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 from unittest import mock
 
@@ -93,7 +94,7 @@ def fails_to_write(folder, arguments, settings):
     with files_of_at_most(20_000, rank=1):
         message = job.resume({})
     assert "partial-2" in message
-    assert "File too large" in message, message
+    assert re.search("cannot write .*: File too large", message), message
     dist.barrier()  # rank 0 has let go
     with locked(job.output) if dist.get_rank() == 1 else contextlib.nullcontext():
         dist.barrier()
