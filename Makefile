@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 # A module's tests share their ranks, so each module goes to one worker, in the order collected.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+MARKERS := not exhaustive
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-quick suite gpu smoke lint benchmark libaio async-io
+.PHONY: demo test test-all test-quick suite gpu smoke lint benchmark libaio async-io
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
@@ -16,14 +17,17 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(MAKE) --no-print-directory --jobs=2 async-io suite
 
+test-all:
+	$(MAKE) --no-print-directory test MARKERS=
+
 suite: lint
-	$(PYTEST) --durations=10
+	$(PYTEST) --durations=10 -m "$(MARKERS)"
 
 async-io: .venv/installed-dev
 	"$(BIN)/python" -m tests.nvme
 
 test-quick: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and $(MARKERS)"
 
 # It installs nothing, so it takes .venv if that is there, and otherwise the Python at hand.
 gpu:

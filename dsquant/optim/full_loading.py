@@ -33,7 +33,7 @@ def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None
     if not ours or not (info.handle_optim and info.full_state_dict) or info.fsdp_modules:
         return original(**arguments)
     try:
-        for optimizer in ours if "state" in saved else ():
+        for optimizer in ours if "state" in (saved or ()) else ():  # accelerate passes None
             saved = _fitted(saved, optimizer, info.fqn_param_mapping)
     except CheckpointError as error:
         problem = str(error)

@@ -200,7 +200,7 @@ def misuse(folder, bits):
     losses = train(engine, [1])
 
     config["zero_optimization"]["sub_group_size"] = 10**6
-    with pytest.raises(DSQuantError, match=r"sub-groups of \[266.*dsquant convert"):
+    with pytest.raises(DSQuantError, match="sub_group_size 262144.*dsquant convert"):
         start(config).load_checkpoint(folder / "saved")
 
     next(iter(engine.basic_optimizer.state.values()))["exp_avg"].zero_()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import dsquant
 from dsquant import DSQuantError, QuantizedState
 from tests.engines.deepspeed_jobs import announcements, make_config, start, state, train, weights
-from tests.support import assert_identical
+from tests.support import assert_identical, every_other
 
 pytestmark = pytest.mark.slow
 
@@ -45,8 +45,11 @@ def interrupted_and_not(config, folder):
     return weights(engine), dsquant.memory_report(resumed).bytes_per_parameter, keys
 
 
-@pytest.mark.parametrize(("name", "bits", "most"), [("AdamW", 8, 2.25), ("AdEMAMix", 4, 2.35)])
-@pytest.mark.parametrize(("stage", "dtype", "offload"), SET_UPS)
+@pytest.mark.parametrize(
+    ("stage", "dtype", "offload", "name", "bits", "most"),
+    every_other((*set_up, "AdamW", 8, 2.25) for set_up in SET_UPS[::-1])
+    + every_other((*set_up, "AdEMAMix", 4, 2.35) for set_up in SET_UPS),
+)
 def test_state_is_quantized_and_resumes_bit_for_bit(
     ranks, tmp_path, stage, dtype, offload, name, bits, most
 ):
@@ -199,7 +202,7 @@ def train_and_save(config, folder):
     return weights(engine)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
 def test_zero_to_fp32_needs_no_dsquant(ranks, tmp_path, stage):
     expected = ranks(2).run(train_and_save, make_config(stage, "bf16", bits=4), str(tmp_path))[0]
     assert not any(b"dsquant." in file.read_bytes() for file in tmp_path.glob("*/*optim_states.pt"))

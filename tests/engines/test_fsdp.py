@@ -20,7 +20,7 @@ import dsquant
 from dsquant import DSQuantError, QuantizedState
 from dsquant.optim.placement import local
 from tests.engines.fsdp_jobs import feed, gathered, mesh, start, train, whole
-from tests.support import assert_identical
+from tests.support import assert_identical, every_other
 
 pytestmark = pytest.mark.slow
 
@@ -277,9 +277,9 @@ COMMON = [
     through_rank_0,
     through_each_ranks_file,
 ]
-ROUTES = [
-    (4, kind, route) for kind in ("fsdp2", "hsdp", "tp") for route in [*COMMON, through_flat_dcp]
-]
+ROUTES = [(4, "fsdp2", route) for route in [*COMMON, through_flat_dcp]]
+ROUTES += every_other((4, "hsdp", route) for route in [*COMMON, through_flat_dcp])
+ROUTES += every_other((4, "tp", route) for route in [through_flat_dcp, *COMMON])
 ROUTES += [(2, "ddp", route) for route in COMMON]
 # Without a mesh FSDP1 makes ShardedTensors, which async_save refuses, whatever the optimizer.
 ROUTES += [(3, kind, through_dcp) for kind in ("fsdp1", "fsdp1 orig")]

@@ -21,6 +21,7 @@ def untouched_zeros(count, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.skipif(psutil.virtual_memory().available < 11e9, reason="needs 11 GB of memory")
 def test_both_sides_of_two_to_the_31_are_updated():
     param = torch.nn.Parameter(untouched_zeros(SIZE, torch.bfloat16))

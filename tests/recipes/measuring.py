@@ -127,9 +127,10 @@ class Meter:
                 update()
 
         with mock.patch.object(stepper, "step", watched_update):
-            step(watched_loss)
+            applied = step(watched_loss)
         memory |= {"gradients": max(readings), "peak": max(*peaks, *readings)}
         self.bytes = {"memory": memory, "disk": self.files()}
+        return applied
 
     def files(self):
         """Those of all ranks."""

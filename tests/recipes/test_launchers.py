@@ -98,6 +98,7 @@ def test_a_job_killed_while_saving_resumes_to_the_same_losses(ranks, tmp_path, s
     assert not list(killed.glob("checkpoints/partial-*"))
 
 
+@pytest.mark.exhaustive
 def test_the_nodes_of_a_hostfile_train_together(tmp_path, short):
     hostfile, output = tmp_path / "hostfile", tmp_path / "run"
     hostfile.write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")

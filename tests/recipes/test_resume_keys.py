@@ -244,6 +244,8 @@ ZERO_VALUES = {
 
 
 def zero_keys_take_effect(folder, stage):
+    from deepspeed.utils import groups
+
     from dsquant.deepspeed import internals
     from dsquant.deepspeed.internals import config_keys
     from dsquant.deepspeed.trainer import DeepSpeedTrainer
@@ -273,6 +275,8 @@ def zero_keys_take_effect(folder, stage):
     # Adam's step would hardly show the clipping.
     step(trainer, 1)
     assert engine.optimizer.clip_grad == 0.01
+    # DeepSpeed keeps hpZ's group, and would give it to every later engine of these ranks.
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -13,6 +13,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <cstring>
 #include <list>
 #include <map>
@@ -66,7 +67,9 @@ c10::DataPtr allocate_block(size_t size, DeviceIndex device) {
   void* data = nullptr;
   TORCH_CHECK_WITH(OutOfMemoryError, !posix_memalign(&data, device == PINNED ? 4096 : 512, size),
                    "cannot allocate ", size, " bytes");
-  std::memset(data, 0xFF, size);  // NaN in every float type, where a fresh page would be zeros
+  // NaN in every float type, where a fresh page would be zeros. DeepSpeed's default buckets take
+  // gigabytes, of which a test's model uses the start.
+  std::memset(data, 0xFF, std::min<size_t>(size, 1 << 26));
   std::lock_guard guard(blocks_lock);
   blocks[static_cast<char*>(data)] = {size, device};
   if (device != PINNED) usage[device].increase(size);
