@@ -4,7 +4,7 @@ import threading
 import time
 from typing import Any
 
-from dsquant.deepspeed import swap_checksums
+from dsquant.deepspeed.nvme import swap_checksums
 
 
 class ChecksumClock:

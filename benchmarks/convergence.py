@@ -20,8 +20,8 @@ import transformers
 from peers import peer, unless_a_peer_fails
 
 import dsquant
+from dsquant.cli import data
 from dsquant.hf import models
-from dsquant.recipes import data
 
 
 class Size(NamedTuple):

@@ -13,9 +13,9 @@ import torch
 import torchao.optim
 
 import dsquant
+from dsquant.cli import data
 from dsquant.hf import models
-from dsquant.optim import peers
-from dsquant.recipes import data
+from dsquant.optim.state import foreign
 
 
 def ours(cls: Any) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Shadow:
         self.longest = max(self.longest, update.abs().max().item())
 
     def moments(self, kinds: Any) -> list[torch.Tensor]:
-        state = peers.translate(self.optimizer.state[self.update], kinds, self.update.shape, "")
+        state = foreign.translate(self.optimizer.state[self.update], kinds, self.update.shape, "")
         return [state[kind.name] + torch.zeros(1, dtype=torch.float64) for kind in kinds]
 
 

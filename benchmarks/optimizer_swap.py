@@ -25,7 +25,7 @@ import torch
 from checksum_clock import ChecksumClock
 
 import dsquant.deepspeed
-from dsquant.deepspeed.internals import skip_shared_memory_op
+from dsquant.deepspeed.compat import skip_shared_memory_op
 
 OPTIMIZERS = {
     "DeepSpeedCPUAdam fp32": {"type": "AdamW", "params": {}},

@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 
 import dsquant
 import dsquant.deepspeed
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import compat
 from dsquant.hf import models
 
 # step(look) runs one training step, and calls look() on entering the optimizer's step.
@@ -187,7 +187,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's, at every collective
     llama(64, 1)
     gc.freeze()  # or each collection would walk all that has been imported

@@ -14,10 +14,10 @@ import torch
 from deepspeed.inference.quantization.utils import DeQuantizer, Quantizer
 
 import dsquant
+from dsquant.cli.data import python_documentation
+from dsquant.cli.quantize.command import spread
 from dsquant.hf import models
 from dsquant.observers import MSEObserver
-from dsquant.recipes.data import python_documentation
-from dsquant.recipes.quantize import spread
 from dsquant.weights.selection import input_dim, select_layers
 
 LENGTH = 512

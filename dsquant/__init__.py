@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dsquant import deepspeed_import, hf, observers
+from dsquant import deepspeed_import, hf, moved, observers  # noqa: F401
 from dsquant.errors import DSQuantError
 from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion
 from dsquant.optim.groups import parameter_groups

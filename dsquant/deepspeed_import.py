@@ -18,8 +18,8 @@ from packaging.specifiers import SpecifierSet
 
 from dsquant.config import read_config, refuse_near_miss
 from dsquant.errors import ConfigError, UnsupportedError
-from dsquant.optim import standin
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.build import replace
 from dsquant.weights.layers import packing_of
 
 SUPPORTED_VERSIONS = ">=0.20.3,<0.21"
@@ -91,7 +91,7 @@ def _asks(config: Any) -> bool:
         return False
     for key in config:
         refuse_near_miss(key, ["dsquant"], "the DeepSpeed config")
-    return standin.is_asked_for(config)
+    return replace.is_asked_for(config)
 
 
 def _is_given_ours(_self: Any, *args: Any, **kwargs: Any) -> bool:

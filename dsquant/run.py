@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dsquant.errors import ConfigError
 from dsquant.hf import accelerator
-from dsquant.optim import standin
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.build import replace
 
 _RANK_FLAGS = ("--local_rank", "--local-rank")
 _ADVICE = (
@@ -47,7 +47,7 @@ class _Watch:
 
     def _before_engine(self, engine: Any) -> None:
         if self.bits and engine.optimizer_name():
-            engine.config = standin.with_bits(engine.config, self.bits)
+            engine.config = replace.with_bits(engine.config, self.bits)
         self.took_part |= "dsquant" in engine.config
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_protocol(item):
     """The build takes minutes with a cold cache, so it comes before the test's clock starts."""
     if item.get_closest_marker("nvme"):
-        from dsquant.deepspeed import aio
+        from dsquant.deepspeed.nvme import aio
 
         if aio.is_available():
             aio.load_op()
@@ -61,7 +61,7 @@ def pytest_runtest_protocol(item):
 
 
 if __name__ == "__main__":
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     if aio.is_available():
         aio.load_op()

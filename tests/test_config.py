@@ -28,6 +28,7 @@ SAVED_AS = [
     ("utf-8", "\ufeff", "\r\n"),
     ("utf-16-le", "\ufeff", "\r\n"),
     ("utf-16-be", "\ufeff", "\n"),
+    ("utf-16-le", "", "\n"),
     ("utf-32-le", "\ufeff", "\r"),
 ]
 
@@ -124,8 +125,8 @@ REFUSED = {
     "two.yaml": ("a: 1\n---\nb: 2", "single document"),
     "tag.yaml": ("a: !!bool maybe", "not valid YAML"),
     "latin1.json": (b'{\r\n"a": "caf\xe9"}', "line 2: this is not UTF-8"),
+    "padded.json": (b'{"a": 1}\0\0', "zero bytes"),
     "halved.json": ('{\n"a": 1}'.encode("utf-16")[:-1], "line 2: this is not UTF-16"),
-    "unmarked.json": ('{"a": 1}'.encode("utf-16-le"), "zero bytes"),
 }
 
 

@@ -6,11 +6,12 @@ import re
 import pytest
 import yaml
 
-from dsquant import config, syntax
-from dsquant.fsdp import settings
+from dsquant import config
+from dsquant.cli.train import fsdp_settings
+from dsquant.config import syntax
+from dsquant.formats import packing
 from dsquant.hf.lora import LoraSettings
-from dsquant.kernels import packing
-from dsquant.optim import named, standin
+from dsquant.optim.build import registry, replace
 from dsquant.weights.settings import WeightSettings
 from tests.support import ROOT
 
@@ -45,12 +46,12 @@ def documented(heading):
 
 
 BLOCKS = {
-    "`dsquant.optimizer`": defaults(standin.Request),
-    "`optimizer`": dict.fromkeys(named._BLOCK_KEYS) | {"type": REQUIRED, "params": {}},
+    "`dsquant.optimizer`": defaults(replace.OptimizerBlock),
+    "`optimizer`": dict.fromkeys(registry._BLOCK_KEYS) | {"type": REQUIRED, "params": {}},
     "`groups`": defaults(config.GroupPatterns),
     "`weights`": defaults(WeightSettings) | format_options(),
     "`lora`": defaults(LoraSettings),
-    "YAML": defaults(settings.Settings),
+    "YAML": defaults(fsdp_settings.Settings),
 }
 
 
@@ -65,10 +66,10 @@ def test_the_limits_are_stated():
 
 
 def test_the_examples_are_accepted(tmp_path):
-    from dsquant.deepspeed import block
-    from dsquant.deepspeed.settings import read
+    from dsquant.deepspeed.config import block
+    from dsquant.deepspeed.config.settings import read
 
     for kind, text in re.findall(r"```(json|yaml)\n(.*?)```", PAGE, re.DOTALL):
         (tmp_path / f"example.{kind}").write_text(text)
     assert block.read_optimizer(read(tmp_path / "example.json")).bits == 8
-    assert settings.read_config(tmp_path / "example.yaml").accumulation_on(2) == 4
+    assert fsdp_settings.read_config(tmp_path / "example.yaml").accumulation_on(2) == 4

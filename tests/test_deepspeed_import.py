@@ -107,9 +107,9 @@ def join_after_zero_init(folder):
     from deepspeed.runtime.swap_tensor import partitioned_param_swapper
     from deepspeed.runtime.zero import partition_parameters
 
-    from dsquant.deepspeed import internals
+    from dsquant.deepspeed import compat
 
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     offload = {"device": "nvme", "nvme_path": folder, "buffer_size": 2**20, "max_in_cpu": 0}
     zero = {"stage": 3, "reduce_bucket_size": 10**5, "offload_param": offload}
     config = STOCK | {"zero_optimization": zero}

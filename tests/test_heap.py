@@ -1,6 +1,6 @@
 import torch
 
-from dsquant.heap import Recycler
+from dsquant.utils.heap import Recycler
 
 
 def test_memory_is_used_again_only_once_no_view_is_left():

@@ -1,51 +1,78 @@
 """The package's imports keep to docs/architecture.md."""
 
 import ast
+import graphlib
 
 from tests.support import ROOT
 
+# Imports point down this list.
 LAYERS = [
     {"__main__", "run"},
     {"cli"},
-    {"recipes", "plan", "doctor"},
-    {"__init__"},
-    {"deepspeed", "fsdp", "hf"},
-    {"convert", "observers", "deepspeed_import"},
+    {"checkpoint.convert"},
+    {""},
+    {"hf"},
+    {"deepspeed", "deepspeed_import"},
+    {"checkpoint", "observers"},
     {"optim", "weights"},
+    {"fsdp"},
     {"tensors"},
-    {"kernels"},
-    {"collectives"},
-    {"config", "syntax", "textfiles", "swapping", "heap", "integrity", "locking"},
-    {"log", "errors"},
+    {"kernels", "formats"},
+    {"config"},
+    {"utils"},
+    {"errors", "moved"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-HOMES = {
-    "deepspeed": "deepspeed",
-    "torch.distributed.fsdp": "fsdp",
-    "transformers": "hf",
-    "accelerate": "hf",
-    "peft": "hf",
-    "triton": "kernels",
+KNOWN_IN = {
+    "deepspeed": ("deepspeed", "checkpoint.convert.zero", "cli.train.deepspeed_engine"),
+    "torch.distributed.fsdp": ("fsdp", "cli.train"),
+    "transformers": ("hf",),
+    "accelerate": ("hf",),
+    "peft": ("hf",),
+    "triton": ("kernels",),
+}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "dsquant").rglob("*.py")
 }
 
 
-def imports():
-    for path in (ROOT / "dsquant").rglob("*.py"):
-        owner = path.relative_to(ROOT / "dsquant").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((path, owner, prefix + alias.name) for alias in node.names)
+def imported_by(module):
+    """Also inside functions and under TYPE_CHECKING, where a circle would hide."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if name in MODULES or node.module not in MODULES else node.module
+
+
+def is_within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+def depth(module):
+    return DEPTH[max((p for p in DEPTH if is_within(module, f"dsquant.{p}")), key=len, default="")]
 
 
 def test_imports_point_down():
-    for path, owner, name in imports():
-        package, part, *_ = *name.split("."), ""
-        if package == "dsquant":
-            assert DEPTH[owner] <= DEPTH.get(part, DEPTH["__init__"]), (path, name)
+    upward = [
+        (module, name)
+        for module in MODULES
+        for name in imported_by(module)
+        if name in MODULES and depth(name) < depth(module)
+    ]
+    assert not upward
 
 
-def test_each_engine_is_known_in_one_folder():
-    for path, owner, name in imports():
-        for library, home in HOMES.items():
-            assert owner == home or not f"{name}.".startswith(f"{library}."), (path, name)
+def test_there_is_no_import_circle():
+    graph = {module: set(imported_by(module)) for module in MODULES}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises, naming a circle
+    assert order.index("dsquant.optim.base") < order.index("dsquant")
+
+
+def test_each_engine_is_known_in_its_own_folders():
+    for module in MODULES:
+        for library, folders in KNOWN_IN.items():
+            if any(is_within(name, library) for name in imported_by(module)):
+                assert any(is_within(module, f"dsquant.{each}") for each in folders), module

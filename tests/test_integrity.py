@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.utils.serialization
 
-from dsquant import integrity
+from dsquant.checkpoint import integrity
 
 CONTENT = {"weight": torch.arange(3000.0), "step": 7, "bias": torch.ones(5)}
 

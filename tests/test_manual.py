@@ -126,13 +126,14 @@ def test_the_commands_parse(monkeypatch):
 
 
 def test_the_configs_are_valid():
-    from dsquant.deepspeed import block, optimizers
-    from dsquant.deepspeed.misspellings import refuse_misspelt_keys
+    from dsquant.deepspeed.config import block
+    from dsquant.deepspeed.config.misspellings import refuse_misspelt_keys
+    from dsquant.deepspeed.optimizer import stock
 
     for config in map(json.loads, blocks("json")):
         refuse_misspelt_keys(config, "the example", own=["lora"])
         block.read_weights(config)
-        optimizers.block_to_build(config)
+        stock.block_to_build(config)
 
 
 def test_links_and_named_configs_exist():

@@ -1,8 +1,12 @@
 """Pickles and programs of earlier releases name modules and classes that have moved since."""
 
+import inspect
+import pkgutil
+
 import pytest
 import torch
 
+from dsquant.moved import MOVED
 from tests.support import ROOT
 
 
@@ -29,3 +33,11 @@ def test_a_pickled_layer_computes_what_it_did_then(pickled, name):
 
 def test_a_pickled_observer_keeps_its_range(pickled):
     assert pickled["observer"].max_val == pickled["inputs"].max()
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_every_old_name_leads_to_its_new_place(old):
+    found, expected = (pkgutil.resolve_name(f"dsquant.{name}") for name in (old, MOVED[old]))
+    for name in [name for name in dir(expected) if inspect.ismodule(expected) and name[:2] != "__"]:
+        assert getattr(found, name) is getattr(expected, name)
+    assert inspect.ismodule(expected) or found is expected

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-_PREFIXES = "kmgtp"
-_SIZE = re.compile(rf"(\d{{1,18}}(?:\.\d*)?|\.\d+)\s*(?:([{_PREFIXES}])(i?)b?|b)", re.ASCII)
+from pydantic import ByteSize, TypeAdapter
 
 
 def at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str], float]:
@@ -22,15 +21,12 @@ def at_least(least: int, kind: Callable[[str], float] = int) -> Callable[[str], 
 
 def size(text: str) -> int:
     """Bytes. G and GB are powers of 1000, and Gi and GiB of 1024, in any letter case."""
-    if text.strip() == "0":
-        return 0
-    if not (match := _SIZE.fullmatch(text.strip().lower())):
+    # pydantic would read "80" as bytes and "1,5TB" as 1, and does not know "Gi".
+    if not re.fullmatch(r"\s*(0|\d{0,18}\.?\d{1,18}\s*([kmgtp]i?b?|b))\s*", text, re.IGNORECASE):
         raise argparse.ArgumentTypeError(
             f"must be a number and a unit, such as 80GB, 1.5T or 81559MiB, not {text!r}"
         )
-    number, prefix, binary = match.groups()
-    power = _PREFIXES.index(prefix) + 1 if prefix else 0
-    return round(float(number) * int((1024 if binary else 1000) ** power))
+    return int(TypeAdapter(ByteSize).validate_python(re.sub("i$", "ib", text.strip().lower())))
 
 
 def as_options(kind: Any, arguments: argparse.Namespace) -> Any:

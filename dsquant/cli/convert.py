@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
+from dsquant.checkpoint.convert import output
+from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
 from dsquant.cli.arguments import as_options
-from dsquant.convert import output
-from dsquant.convert.request import Plan, Request
 from dsquant.errors import CheckpointError
 
 
@@ -38,20 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    request = as_options(Request, arguments)
-    output.convert(arguments.input, arguments.output, request, _plan, arguments.dry_run)
+    options = as_options(ConvertOptions, arguments)
+    output.convert(arguments.input, arguments.output, options, _plan, arguments.dry_run)
 
 
-def _plan(folder: Path, request: Request) -> Plan:
+def _plan(folder: Path, options: ConvertOptions) -> Plan:
     # Each engine takes seconds to import.
     if any(folder.glob("*.distcp")) or (folder / ".metadata").exists():
-        from dsquant.fsdp import convert as dcp
+        from dsquant.checkpoint.convert import dcp
 
-        return dcp.plan(folder, request)
+        return dcp.plan(folder, options)
     if any(folder.glob("*_states.pt")) or (folder / "zero").is_dir():
-        from dsquant.deepspeed import convert as zero
+        from dsquant.checkpoint.convert import zero
 
-        return zero.plan(folder, request)
+        return zero.plan(folder, options)
     raise CheckpointError(
         f"{folder} holds no checkpoint: neither DeepSpeed's *_states.pt nor DCP's .metadata"
     )

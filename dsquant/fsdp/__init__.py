@@ -1,1 +1,1 @@
-"""Everything that knows FSDP."""
+"""What FSDP1, FSDP2 and DTensor ask of optimizer state."""

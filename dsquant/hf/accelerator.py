@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import wrapt
 
-from dsquant import log
 from dsquant.config import read_config, refuse_near_miss
+from dsquant.fsdp import flat_parameters
 from dsquant.hf import launch_config, packed_broadcast
-from dsquant.optim import flattened, standin
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.build import replace
+from dsquant.utils import log
 
 Method = Callable[..., Any]
 
@@ -29,17 +30,17 @@ def install(accelerate: Any) -> None:
 
 def quantize_every_optimizer(accelerate: Any, bits: int) -> None:
     """Whatever accelerate prepares from now on, under any engine."""
-    request = standin.read_request({"bits": bits}, "--bits")
+    request = replace.read_block({"bits": bits}, "--bits")
 
     def read(original: Method, instance: Any, args: Any, kwargs: Any) -> None:
         original(*args, **kwargs)
-        instance.config = standin.with_bits(instance.config, bits)
+        instance.config = replace.with_bits(instance.config, bits)
 
     def prepare_optimizer(original: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
         optimizer = args[0] if args else kwargs["optimizer"]
         is_prepared = isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer)
         if not is_prepared and not _uses_deepspeed(accelerator):
-            standin.quantize(optimizer, request)
+            replace.quantize(optimizer, request)
             if accelerator.is_main_process:
                 log.announce(f"this {type(optimizer).__name__} keeps its state in {bits} bits")
         return original(*args, **kwargs)
@@ -67,9 +68,9 @@ def _read(original: Method, instance: Any, args: Any, kwargs: Any) -> None:
 def _join_deepspeed_if_named(config: Mapping[str, Any]) -> None:
     for key in config:
         refuse_near_miss(key, ["dsquant"], "the DeepSpeed config")
-    if standin.is_asked_for(config):
+    if replace.is_asked_for(config):
         # A mistake shows now, before the model is loaded.
-        importlib.import_module("dsquant.deepspeed.block").read_optimizer(config)
+        importlib.import_module("dsquant.deepspeed.config.block").read_optimizer(config)
 
 
 def _prepare(original: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
@@ -94,5 +95,5 @@ def _prepare(original: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
 def _make_state_under_fsdp1(optimizer: QuantizedOptimizer[Any]) -> None:
     """accelerate reads a sharded checkpoint into the state that exists, and drops the rest."""
     for param, settings in optimizer._each_parameter():
-        if flattened.is_flattened(param) and param.requires_grad and param.numel():
+        if flat_parameters.is_flattened(param) and param.requires_grad and param.numel():
             optimizer._current_state(param, settings)

@@ -19,7 +19,7 @@ from dsquant.weights.ranges import ObserverLike
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class LoadSettings:
     config: FPQuantConfig
     saved: FPQuantConfig | None  # the checkpoint's, unless that is in full precision
     calibrator: Calibrator
@@ -64,7 +64,7 @@ def _require_readable(saved: FPQuantConfig, wanted: FPQuantConfig) -> None:
 class Layers:
     """The layers of one empty model that become `FPQuantLinear`, each as its weight is reached."""
 
-    def __init__(self, model: Any, stored: Stored, request: Request | None) -> None:
+    def __init__(self, model: Any, stored: Stored, request: LoadSettings | None) -> None:
         self._model, self._stored, self._request = model, stored, request
         self._layers: dict[str, nn.Linear] = {}
         self.keys: set[str] = set()  # of the checkpoint, for which the plain model has no place
@@ -107,7 +107,7 @@ class Layers:
         return others[:1] + [name.removesuffix("weight") + config.parameter_name for name in ours]
 
     def _read(
-        self, request: Request, name: str, linear: nn.Linear, device: torch.device | str
+        self, request: LoadSettings, name: str, linear: nn.Linear, device: torch.device | str
     ) -> FPQuantLinear:
         saved, prefix = request.saved, f"{name}."
         if saved is None:

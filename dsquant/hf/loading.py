@@ -10,14 +10,14 @@ from torch import nn
 
 from dsquant.config import matching
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.heap import large_blocks_mapped
-from dsquant.hf import fp_quant, skeleton
+from dsquant.formats.packing import Packing
+from dsquant.hf import empty_model, fp_quant
 from dsquant.hf.files import Files, checksum, locate
 from dsquant.hf.stored import Stored, may_be_missing, may_be_unused
 from dsquant.kernels.dispatch import WEIGHT_DTYPES
-from dsquant.kernels.packing import Packing
-from dsquant.log import announce
 from dsquant.tensors import QuantizedWeight
+from dsquant.utils.heap import large_blocks_mapped
+from dsquant.utils.log import announce
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import replace_weight
 from dsquant.weights.quantize import plan_weights, quantize_chosen
@@ -65,10 +65,10 @@ def load_model(
     if dtype is not None and dtype not in WEIGHT_DTYPES:
         raise ConfigError(f"dtype={dtype!r}: should be torch.float32, bfloat16 or float16")
     folder = locate(name_or_folder, revision)
-    config, files = skeleton.read_config(folder), Files(folder)
+    config, files = empty_model.read_config(folder), Files(folder)
     config.name_or_path = os.fspath(name_or_folder)  # which peft records; not the cache's folder
     request = _Request(format, group_size, _listed(include), _listed(exclude), options)
-    fp4 = fp_quant.Request.of(config, quantization_config, observer, calibration is not None)
+    fp4 = fp_quant.LoadSettings.of(config, quantization_config, observer, calibration is not None)
     chooses_ranges = observer is not None or calibration is not None
     request = request.beside_fp_quant() if fp4 else request.resolved(files, config, chooses_ranges)
 
@@ -160,14 +160,14 @@ class _Loading:
         files: Files,
         config: Any,
         request: _Request,
-        fp4: fp_quant.Request | None,
+        fp4: fp_quant.LoadSettings | None,
         dtype: torch.dtype | None,
         model_class: Any,
         strict: bool,
     ) -> None:
         self._keeps_dtypes = files.saved is not None and dtype is None
-        self.model = skeleton.build(config, dtype or _stored_dtype(files, config), model_class)
-        skeleton.read_generation_config(self.model, files.folder)
+        self.model = empty_model.build(config, dtype or _stored_dtype(files, config), model_class)
+        empty_model.read_generation_config(self.model, files.folder)
         self._stored = Stored(files, self.model)
         self._untie_what_differs()
         self._fp4 = fp_quant.Layers(self.model, self._stored, fp4)
@@ -178,12 +178,12 @@ class _Loading:
             self._plan(request.format, request)
 
     def _tensor(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = getattr(*skeleton.owner(self.model, name))
+        tensor: torch.Tensor = getattr(*empty_model.owner(self.model, name))
         return tensor
 
     def _untie_what_differs(self) -> None:
         """As transformers does: the stored values outrank the config."""
-        for names in skeleton.slots(self.model):
+        for names in empty_model.slots(self.model):
             first, *others = [name for name in names if name in self._stored] or names
             for name in (name for name in others if name in self._stored):
                 packed = {first, name} & self._stored.packings.keys()
@@ -193,13 +193,13 @@ class _Loading:
                     new = (
                         nn.Parameter(old.clone()) if isinstance(old, nn.Parameter) else old.clone()
                     )
-                    setattr(*skeleton.owner(self.model, name), new)
+                    setattr(*empty_model.owner(self.model, name), new)
                     for either in (first, name):
                         self.model.all_tied_weights_keys.pop(either, None)
 
     def _check(self, strict: bool) -> None:
         model, stored, missing = self.model, self._stored, []
-        for names in skeleton.slots(model):
+        for names in empty_model.slots(model):
             wanted = self._tensor(names[0])
             for name in (name for name in names if name in stored):
                 found = stored.outlines[name]
@@ -251,7 +251,7 @@ class _Loading:
     @large_blocks_mapped()
     def fill(self, device: torch.device | str, choose: RangeChooser, place: Place | None) -> None:
         model = self.model
-        for names in skeleton.slots(model):
+        for names in empty_model.slots(model):
             if source := next((name for name in names if name in self._stored), None):
                 self._set(names, self._read(source, names, device, choose))
             for name in self._fp4.convert(names, device):
@@ -279,7 +279,10 @@ class _Loading:
         return cast
 
     def _set(self, names: list[str], tensor: torch.Tensor) -> None:
-        old, owners = self._tensor(names[0]), [skeleton.owner(self.model, name) for name in names]
+        old, owners = (
+            self._tensor(names[0]),
+            [empty_model.owner(self.model, name) for name in names],
+        )
         if isinstance(tensor, QuantizedWeight):
             tensor = replace_weight(self.model, old, tensor, {id(old): owners})
         else:

@@ -28,9 +28,7 @@ class LoraSettings(pydantic.BaseModel):
 def read_settings(values: Any, where: str) -> LoraSettings:
     if not isinstance(values, Mapping):
         raise ConfigError(f"{where} should be an object of settings, not {values!r}")
-    for key in values:
-        if key not in LoraSettings.model_fields:
-            raise config.unknown_name("key", key, LoraSettings.model_fields, where)
+    config.require_known(values, LoraSettings.model_fields, where)
     _peft()
     return config.parse(LoraSettings, values, where)
 

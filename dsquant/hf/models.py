@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from dsquant.errors import ConfigError
-from dsquant.hf import skeleton
+from dsquant.hf import empty_model
 from dsquant.hf.files import PACKED_INDEX
 from dsquant.hf.loading import load_model
 from dsquant.hf.tokens import token_stream as token_stream
@@ -67,7 +67,7 @@ def _in_float32(name: str) -> Any:
         if transformers.utils.find_adapter_config_file(name):
             raise ValueError("it holds adapters; name their base model, or a merged one")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        skeleton.refuse_remote_attention(config, name)
+        empty_model.refuse_remote_attention(config, name)
         try:
             return transformers.AutoModelForCausalLM.from_pretrained(
                 name,

@@ -5,9 +5,9 @@ from typing import Any
 
 import wrapt
 
-from dsquant import log
 from dsquant.errors import ConfigError
-from dsquant.optim import named, standin
+from dsquant.optim.build import registry, replace
+from dsquant.utils import log
 
 
 def install(integration: Any) -> None:
@@ -25,17 +25,18 @@ def _split(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
             'Trainer ignores optimizer_cls_and_kwargs if the DeepSpeed config has an "optimizer". '
             'Remove one of the two; "dsquant": {"optimizer": {"bits": 8}} quantizes the config\'s.'
         )
-    if standin.is_asked_for(config):
+    if replace.is_asked_for(config):
         optimizer.params = _groups(trainer, config, optimizer.params)
     return optimizer, scheduler
 
 
 def _groups(trainer: Any, config: dict[str, Any], params: list[Any]) -> list[Any]:
     """The two groups that Trainer makes for an optimizer of its own."""
-    from dsquant.deepspeed import block, optimizers
+    from dsquant.deepspeed.config import block
+    from dsquant.deepspeed.optimizer import stock
 
-    ours, request = optimizers.block_to_build(config), block.read_optimizer(config)
-    if not ours or not named.check(ours).defaults["weight_decay"]:
+    ours, request = stock.block_to_build(config), block.read_optimizer(config)
+    if not ours or not registry.check(ours).defaults["weight_decay"]:
         return params
     if request is None:  # a second group would shut out the checkpoints that such jobs have
         if trainer.is_world_process_zero() and not (ours.get("params") or {}).get("groups"):

@@ -15,10 +15,10 @@ import torch
 import transformers
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.hf import files, fp_quant, skeleton
-from dsquant.integrity import sync
+from dsquant.hf import empty_model, files, fp_quant
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.carrier import layout_of
+from dsquant.utils.files import atomically, sync, write_text
+from dsquant.weights.flat_parameter import layout_of
 
 Tensors = dict[str, torch.Tensor]
 
@@ -70,7 +70,7 @@ def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
             )
     tensors: Tensors = {}
     state, packed = model.state_dict(keep_vars=True), {}
-    for name, *_ in skeleton.slots(model):
+    for name, *_ in empty_model.slots(model):
         tensor = state[name]
         if layout := layout_of(tensor):
             tensor = QuantizedWeight.from_flat(layout.packing, tensor)
@@ -91,11 +91,14 @@ def _require_loadable(model: Any, config: Any) -> None:
             f"loaded again. {cure}"
         )
 
-    ours, empty = model.state_dict(keep_vars=True), skeleton.build(config, model.dtype, type(model))
+    ours, empty = (
+        model.state_dict(keep_vars=True),
+        empty_model.build(config, model.dtype, type(model)),
+    )
     if strange := sorted(ours.keys() ^ fp_quant.state_keys(empty)):
         refuse(strange[0], "Adapters must be unloaded or merged first.")
     rebuilt = empty.state_dict(keep_vars=True)
-    for first, *others in skeleton.slots(model):
+    for first, *others in empty_model.slots(model):
         layout = layout_of(ours[first])
         if (layout.packing.shape if layout else ours[first].shape) != rebuilt[first].shape:
             refuse(f"the shape of {first}", "Give model.config the new size.")
@@ -134,7 +137,7 @@ def _write(index: Path, tensors: Tensors, packed: dict[str, Any], texts: dict[st
     folder, homes, crc32 = index.parent, dict[str, str](), dict[str, int]()
     old = {file: match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))}
     save = 1 + max((int(match[1]) for match in old.values()), default=0)
-    with contextlib.ExitStack() as undo:
+    with atomically(index) as new_index, contextlib.ExitStack() as undo:
         for number, names in enumerate(_shards(tensors), 1):
             path = folder / f"weights-{save}-{number:05}.safetensors"
             undo.callback(path.unlink, missing_ok=True)
@@ -152,18 +155,10 @@ def _write(index: Path, tensors: Tensors, packed: dict[str, Any], texts: dict[st
             weight_map=homes,
             dsquant=files.Saved(version=files.VERSION, crc32=crc32, packed=packed),
         )
-        drafts = {}
-        for name, text in {**texts, index.name: listing.model_dump_json(indent=1)}.items():
-            draft = drafts[name] = folder / f".{name}.draft"
-            undo.callback(draft.unlink, missing_ok=True)
-            draft.write_text(text, encoding="utf-8")
-            sync(draft)
-        for name in texts:
-            drafts[name].replace(folder / name)
-        sync(folder)
+        new_index.write_text(listing.model_dump_json(indent=1), encoding="utf-8")
+        for name, text in texts.items():
+            write_text(folder / name, text)
         undo.pop_all()  # from here on, an interrupt must not take away what the index may name
-    drafts[index.name].replace(index)
-    sync(folder)
     for file in old:
         file.unlink()
 

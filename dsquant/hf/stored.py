@@ -10,8 +10,8 @@ import torch
 from transformers import conversion_mapping, core_model_loading
 
 from dsquant.errors import CheckpointError, DSQuantError
+from dsquant.formats.packing import Packing
 from dsquant.hf.files import Files
-from dsquant.kernels.packing import Packing
 from dsquant.tensors import QuantizedWeight
 
 Read = Callable[[str], torch.Tensor]

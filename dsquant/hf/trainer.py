@@ -6,7 +6,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from dsquant.errors import ConfigError
-from dsquant.optim import standin
+from dsquant.optim.build import replace
 
 
 def trainer_optimizer(
@@ -16,7 +16,7 @@ def trainer_optimizer(
 
     `settings` are the keys of a "dsquant" block's "optimizer". Only `float32` needs the model.
     """
-    request = standin.read_request(settings, "trainer_optimizer")
+    request = replace.read_block(settings, "trainer_optimizer")
     if request.float32 and model is None:
         raise ConfigError("trainer_optimizer: float32 names modules, so pass the model too")
     return _Maker, {"args": args, "request": request, "module": model}
@@ -29,11 +29,11 @@ class _Maker(torch.optim.Optimizer):
         cls,
         groups: list[dict[str, Any]],
         args: TrainingArguments,
-        request: standin.Request,
+        request: replace.OptimizerBlock,
         module: Any,
     ) -> Any:
         theirs, arguments = Trainer.get_optimizer_cls_and_kwargs(args, module)
-        standin.require_known(theirs)
+        replace.require_known(theirs)
         optimizer = theirs(groups, **arguments)
-        standin.quantize(optimizer, request, module)
+        replace.quantize(optimizer, request, module)
         return optimizer

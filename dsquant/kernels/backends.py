@@ -9,9 +9,9 @@ from typing import Any, cast
 import torch
 
 from dsquant.errors import ConfigError
+from dsquant.formats.state import Codec
 from dsquant.kernels import cpu, reference
 from dsquant.kernels.cpu.build import BuildError
-from dsquant.kernels.formats import Codec
 from dsquant.kernels.jobs import Backend
 
 _NATIVE = {"cpu": "cpu", "cuda": "triton"}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from dsquant.errors import ConfigError
+from dsquant.formats.state import Codec, Encoded, Layout
 from dsquant.kernels import paging
 from dsquant.kernels.backends import backend_for
-from dsquant.kernels.formats import Codec, Encoded, Layout
 from dsquant.kernels.jobs import CHUNK_ELEMENTS, Job, Launch, Variant, regions
 from dsquant.kernels.rules import Rule, Scalars
 from dsquant.kernels.staging import Staged, gather

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from dsquant.kernels.formats import Codec, Encoded, Layout, Region
+from dsquant.formats.state import Codec, Encoded, Layout, Region
 from dsquant.kernels.noise import MASK
 from dsquant.kernels.rules import Rule, Scalars
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from dsquant.formats.state import LARGEST_BLOCK, Layout, Region
 from dsquant.kernels import pinned
-from dsquant.kernels.formats import LARGEST_BLOCK, Layout, Region
 from dsquant.kernels.jobs import Job, Launch, regions
 from dsquant.kernels.rules import Scalars
 from dsquant.kernels.staging import Staged

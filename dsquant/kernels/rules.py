@@ -6,7 +6,7 @@ A rule's arithmetic is the function or struct of the same name in each backend.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dsquant.kernels.formats import Codec
+from dsquant.formats.state import Codec
 
 
 class Moment(NamedTuple):

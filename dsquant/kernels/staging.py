@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import torch
 
-from dsquant.kernels.formats import Region
+from dsquant.formats.state import Region
 from dsquant.kernels.jobs import Job, views_of_span
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsquant.kernels.packing import Packing, Parts
+from dsquant.formats.packing import Packing, Parts
 
 
 def is_traced(parts: Parts) -> bool:

@@ -66,5 +66,5 @@ __all__ = [
 ]
 
 _DCP = "torch.distributed.checkpoint"
-wrapt.register_post_import_hook(f"{__name__}.dcp_loading:install", _DCP)
-wrapt.register_post_import_hook(f"{__name__}.full_loading:install", f"{_DCP}.state_dict")
+wrapt.register_post_import_hook(f"{__name__}.state.dcp_loading:install", _DCP)
+wrapt.register_post_import_hook(f"{__name__}.state.full_loading:install", f"{_DCP}.state_dict")

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from dsquant.config import AdamSettings, AdEMAMixSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
-from dsquant.optim.options import DEFAULT_BITS
+from dsquant.optim.build.arguments import DEFAULT_BITS
 
 # Rounding the first moment may lengthen the next step by at most this many learning rates.
 # Less would cut into the wide levels of a steady gradient, and bias it.

@@ -10,7 +10,7 @@ from dsquant.config import AdEMAMixSettings
 from dsquant.kernels import rules
 from dsquant.optim.adam import adam_scalars
 from dsquant.optim.base import QuantizedOptimizer
-from dsquant.optim.options import DEFAULT_BITS
+from dsquant.optim.build.arguments import DEFAULT_BITS
 
 # Rounding may add this share of the denominator, and of the average itself, to the slow average.
 # The first is small because an error stays for thousands of steps; the second spans a level.

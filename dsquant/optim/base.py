@@ -13,15 +13,18 @@ from torch.utils._pytree import tree_leaves
 
 from dsquant import config, kernels
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.fsdp import flat_parameters
 from dsquant.kernels import noise, paging
 from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment, Rule, Scalars
-from dsquant.optim import checks, flattened, fp32_weights, masters, options, release
-from dsquant.optim import state_dict as stored_state
-from dsquant.optim.copy_back import CopyBack
-from dsquant.optim.placement import Home, local, place
-from dsquant.optim.replay import Replay, run_jobs
-from dsquant.optim.storage import Storage, with_counter_on_host
+from dsquant.optim.build import arguments
+from dsquant.optim.state import fp32_weights, master_weights
+from dsquant.optim.state import state_dict as stored_state
+from dsquant.optim.state.placement import Home, local, place
+from dsquant.optim.state.storage import Storage, with_counter_on_host
+from dsquant.optim.step import checks, in_backward
+from dsquant.optim.step.copy_back import CopyBack
+from dsquant.optim.step.launch_cache import Replay, run_jobs
 
 Settings = TypeVar("Settings", bound=config.OptimizerSettings)
 State = dict[str, Any]
@@ -54,7 +57,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
 
     def __init__(self, params: ParamsT, defaults: State, given: Mapping[str, Any]) -> None:
         name = type(self).__name__
-        defaults, self._options = options.resolve(
+        defaults, self._options = arguments.resolve(
             name, defaults, given, self._implied, self._default_bits
         )
         self._identities: dict[torch.Tensor, Identity] = {}
@@ -64,7 +67,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
     def _start_afresh(self) -> None:
         """What cannot be pickled."""
         self._replays: dict[tuple[Any, ...], Replay] = {}
-        self._release = release.Release(self) if self._options.gradient_release else None
+        self._release = in_backward.Release(self) if self._options.gradient_release else None
 
     def _update_rule(self, settings: Settings, step: int) -> tuple[Rule, Scalars]:
         raise NotImplementedError
@@ -93,7 +96,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         where = f"{type(self).__name__}, group {len(self.param_groups)}"
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        for key in group.keys() & options.NOT_OF_GROUPS:
+        for key in group.keys() & arguments.NOT_OF_GROUPS:
             raise ConfigError(f"{where}: {key} is an argument of the optimizer, not a group's key")
         group.update(self._checked(group, where))
         if not group.get("amsgrad", True) and "amsgrad" not in self.defaults:
@@ -107,11 +110,11 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
                 checks.check_tensor(param, name)
                 place(param, kinds, group["bits"], smallest=self._options.min_8bit_size)
                 if self._release:
-                    release.check(param, name)
+                    in_backward.check(param, name)
         if self._release:
             self._release.watch(len(self.param_groups), group["params"])
         self.param_groups.append(group)
-        release.take_over(group["params"], self._release)
+        in_backward.take_over(group["params"], self._release)
 
     def _checked(self, group: State, where: str) -> State:
         """The group's settings, validated. Keys that schedulers and engines add are let be."""
@@ -146,7 +149,7 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         home = Home(local(param).device)
         if self._options.paged and paging.applies_to(home.device):
             home = Home(torch.device("cpu"), pinned=True)
-        dtype = masters.correction_dtype(param, settings.master_bits)
+        dtype = master_weights.correction_dtype(param, settings.master_bits)
         kinds, partitions = self._moments_of(vars(settings)), self._identity(param).partitions
         placement = place(param, kinds, settings.bits, partitions, self._options.min_8bit_size)
         return Storage(kinds, placement, home, dtype)
@@ -284,7 +287,9 @@ class QuantizedOptimizer(torch.optim.Optimizer, Generic[Settings]):
         def pack(_: torch.optim.Optimizer, state_dict: State) -> None:
             keys = (key for group in state_dict["param_groups"] for key in group["params"])
             params = (param for group in self.param_groups for param in group["params"])
-            flat = {key for key, p in zip(keys, params, strict=True) if flattened.is_flattened(p)}
+            flat = {
+                key for key, p in zip(keys, params, strict=True) if flat_parameters.is_flattened(p)
+            }
             state_dict["state"] |= {
                 key: stored_state.as_floats(state) if key in flat else stored_state.pack(state)
                 for key, state in state_dict["state"].items()

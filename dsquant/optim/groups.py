@@ -9,7 +9,7 @@ from torch import nn
 
 from dsquant.config import matching
 from dsquant.errors import ConfigError
-from dsquant.optim import flattened
+from dsquant.fsdp import flat_parameters
 
 Group = dict[str, Any]
 Patterns = str | Iterable[str]
@@ -65,7 +65,9 @@ def _is_norm_or_bias(name: str, module: nn.Module, param: torch.Tensor) -> bool:
     if name.endswith("bias") or re.search(r"Norm(\dd|Gated)?$", type(module).__name__):
         return True
     # FSDP1 and ZeRO-3 show every parameter as a vector.
-    return not flattened.is_flattened(param) and len(getattr(param, "ds_shape", param.shape)) < 2
+    return (
+        not flat_parameters.is_flattened(param) and len(getattr(param, "ds_shape", param.shape)) < 2
+    )
 
 
 def matching_parameters(model: nn.Module, patterns: Patterns, argument: str) -> set[torch.Tensor]:

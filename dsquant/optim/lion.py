@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from dsquant.config import LionSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
-from dsquant.optim.options import DEFAULT_BITS
+from dsquant.optim.build.arguments import DEFAULT_BITS
 
 # Rounding may add this many times the gradient's and the average's own sizes to the average.
 ROUNDING_SLACK = 1.0

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from dsquant.errors import ConfigError
-from dsquant.optim import masters, release
-from dsquant.optim.placement import local
+from dsquant.optim.state import master_weights
+from dsquant.optim.state.placement import local
+from dsquant.optim.step import in_backward
 from dsquant.tensors import QuantizedState
 
 
@@ -69,12 +70,12 @@ def memory_report(optimizer: Any) -> MemoryReport:
         parameters += max((shard.numel() for shard in shards.values()), default=0)
         for key, shard in shards.items():
             size = shard.nbytes
-            elements += shard.numel() * (key != masters.KEY)
+            elements += shard.numel() * (key != master_weights.KEY)
             if isinstance(shard, QuantizedState):
                 codes += shard.codes.nbytes
                 scales += shard.scales.nbytes
                 size = shard.codes.nbytes + shard.scales.nbytes
-            elif key == masters.KEY:
+            elif key == master_weights.KEY:
                 corrections += size
             else:
                 unquantized += size
@@ -83,7 +84,7 @@ def memory_report(optimizer: Any) -> MemoryReport:
     params = {*states, *(param for group in inner.param_groups for param in group["params"])}
     weights = sum(local(param).nbytes for param in params)
     grads = [local(param.grad) for param in params if param.grad is not None]
-    grads = [grad for grad in grads if not release.is_released(grad)]
+    grads = [grad for grad in grads if not in_backward.is_released(grad)]
     gradients = sum((grad._values() if grad.is_sparse else grad).nbytes for grad in grads)
     return MemoryReport(
         parameters,

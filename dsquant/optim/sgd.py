@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from dsquant.config import SGDSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
-from dsquant.optim.options import DEFAULT_BITS
+from dsquant.optim.build.arguments import DEFAULT_BITS
 
 
 class SGD(QuantizedOptimizer[SGDSettings]):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed._functional_collectives
 from torch._ops import OpOverload
 
-from dsquant.kernels.formats import Encoded, Layout
+from dsquant.formats.state import Encoded, Layout
 from dsquant.tensors.state import QuantizedState
 
 c10d = torch.ops.c10d

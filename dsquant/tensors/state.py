@@ -9,7 +9,7 @@ import torch
 
 from dsquant import kernels
 from dsquant.errors import ConfigError, UnsupportedError
-from dsquant.kernels.formats import BLOCK_SIZES, Codec, Encoded, Layout
+from dsquant.formats.state import BLOCK_SIZES, Codec, Encoded, Layout
 from dsquant.tensors import stored
 from dsquant.tensors.base import QuantizedTensor
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from dsquant.kernels.formats import Encoded, Layout
+from dsquant.formats.state import Encoded, Layout
 from dsquant.tensors.state import QuantizedState
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dsquant.errors import CheckpointError
-from dsquant.kernels.formats import BLOCK_SIZES, Codec, Encoded, Layout
+from dsquant.formats.state import BLOCK_SIZES, Codec, Encoded, Layout
 
 VERSION = 1
 _KEYS = {"version", "layout", "codes", "scales"}

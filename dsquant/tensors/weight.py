@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NoReturn
 import torch
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.formats.packing import Packing, Parts, device_of, packing_for
 from dsquant.kernels import traced
-from dsquant.kernels.packing import Packing, Parts, device_of, packing_for
 from dsquant.tensors.base import QuantizedTensor
 
 Window = tuple[Sequence[int], Sequence[int], int]  # size, stride and offset

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from dsquant.errors import UnsupportedError
-from dsquant.kernels.packing import Packing, Parts
+from dsquant.formats.packing import Packing, Parts
 from dsquant.tensors import weight_buffers
 from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight, Window
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from dsquant import collectives
 from dsquant.errors import ConfigError
+from dsquant.utils import ranks
 from dsquant.weights.selection import is_conv1d, stored_weight
 
 See = Callable[[str, torch.Tensor], None]
@@ -73,7 +73,7 @@ class _Sums:
         totals = {key: total.cpu() for key, total in self._totals.items()}
         if not totals or not dist.is_initialized():
             return totals
-        flat = torch.cat(list(totals.values())).to(collectives.device_for(None, near))
+        flat = torch.cat(list(totals.values())).to(ranks.device_for(None, near))
         dist.all_reduce(flat)
         parts = flat.cpu().split([len(total) for total in totals.values()])
         return dict(zip(totals, parts, strict=True))
@@ -83,13 +83,10 @@ def watch_inputs(
     model: nn.Module, layers: Mapping[str, nn.Module], calibration: Iterable[Any], see: See
 ) -> None:
     """Run the batches on every rank, and call `see` with each layer's name and its tokens."""
-    watcher = _Watcher(layers, see)
-    problem: Exception | None = None
-    try:
+    watcher, near = _Watcher(layers, see), device_of(model)
+    with ranks.failing_together(near=near):
         watcher.run(model, calibration)
-    except Exception as error:  # the other ranks must hear of it, or they would wait for ever
-        problem = error
-    if not _agree(watcher.batches, problem, device_of(model)):
+    if not sum(ranks.gather_objects(watcher.batches, near=near)):
         raise ConfigError("calibration holds no batches")
 
 
@@ -134,14 +131,3 @@ class _Watcher:
         if self._mask is not None and self._mask.shape == inputs.shape[:-1]:
             inputs = inputs[self._mask.to(inputs.device, torch.bool)]  # padding does not count
         self._see(name, inputs.reshape(-1, inputs.shape[-1]))
-
-
-def _agree(batches: int, problem: Exception | None, near: torch.device) -> int:
-    """The batches of all ranks, or on each an error if any had one."""
-    outcomes = collectives.gather_objects((batches, problem and str(problem)), near=near)
-    if problem is not None:
-        raise problem
-    for rank, (_, message) in enumerate(outcomes):
-        if message is not None:
-            raise ConfigError(f"calibration failed on rank {rank}: {message}")
-    return sum(count for count, _ in outcomes)

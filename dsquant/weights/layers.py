@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from dsquant.errors import CheckpointError, ConfigError
-from dsquant.kernels.packing import Packing
-from dsquant.optim.placement import distribute_like
+from dsquant.formats.packing import Packing
+from dsquant.optim.state.placement import distribute_like
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.carrier import adapt_class, layout_of, to_carrier
+from dsquant.weights.flat_parameter import adapt_class, layout_of, to_carrier
 from dsquant.weights.selection import stored_weight
 
 Layers = nn.Module | Iterable[nn.Module]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
-from dsquant.kernels.packing import Packing, Ranges, packing_for
+from dsquant.formats.packing import Packing, Ranges, packing_for
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import holders_of, packing_of, replace_weight

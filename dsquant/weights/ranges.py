@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dsquant.errors import ConfigError
-from dsquant.kernels.integers import IntegerPacking
-from dsquant.kernels.packing import Packing
+from dsquant.formats.integers import IntegerPacking
+from dsquant.formats.packing import Packing
 from dsquant.weights.observers.base import Observer
 from dsquant.weights.observers.granularity import Blocks, Granularity, PerBlock, PerTensor
 from dsquant.weights.observers.grid import Range

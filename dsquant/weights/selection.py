@@ -7,7 +7,7 @@ from torch import nn
 
 from dsquant.config import matching
 from dsquant.errors import UnsupportedError
-from dsquant.log import announce
+from dsquant.utils.log import announce
 
 Patterns = str | Iterable[str] | None
 

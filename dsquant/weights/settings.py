@@ -9,7 +9,7 @@ from torch import nn
 
 from dsquant.config import Integer, Steps, parse, refuse_near_miss, unknown_name
 from dsquant.errors import ConfigError
-from dsquant.kernels.packing import Packing, packing_for
+from dsquant.formats.packing import Packing, packing_for
 from dsquant.weights.observers.min_max import MinMaxObserver
 from dsquant.weights.observers.mse import MSEObserver
 from dsquant.weights.quantize import layer_packing

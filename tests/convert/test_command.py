@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from dsquant import DSQuantError, cli
-from dsquant.recipes.data import python_documentation
+from dsquant.cli.data import python_documentation
 from tests.convert import zero_jobs
 from tests.convert.support import convert
 from tests.engines import deepspeed_jobs

@@ -50,9 +50,9 @@ def make_config(stage, dtype="fp32", offload=False, name="AdamW", zero=None, **s
 def start(config, client=None, model=None, groups=None, **arguments):
     import deepspeed
 
-    from dsquant.deepspeed import internals
+    from dsquant.deepspeed import compat
 
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # slow, but it computes
     model = model or Network()
     groups = model.groups() if isinstance(model, Network) else groups

@@ -16,7 +16,7 @@ SIZE = 2**16
 
 @pytest.fixture
 def handle():
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     return aio.CheckedHandle(aio.load_op().aio_handle(intra_op_parallelism=2))
 
@@ -38,7 +38,7 @@ def test_bytes_come_back_and_an_idle_wait_is_harmless(handle, tmp_path):
 
 @pytest.mark.parametrize("ahead", [False, True])
 def test_damage_and_a_lost_write_are_named_by_any_handle(handle, tmp_path, ahead):
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     def write():
         handle.async_pwrite(random_bytes(2**22 + SIZE), file)
@@ -95,7 +95,7 @@ def test_a_refused_write_gives_the_reason_and_leaves_nothing_in_flight(handle, t
 
 
 def test_a_handle_dropped_with_a_write_in_flight_finishes_it(tmp_path):
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     written = random_bytes()
     aio.CheckedHandle(aio.load_op().aio_handle()).async_pwrite(written, tmp_path / "file")
@@ -103,7 +103,7 @@ def test_a_handle_dropped_with_a_write_in_flight_finishes_it(tmp_path):
 
 
 def test_memory_that_cannot_be_locked_is_an_error_with_the_size():
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     with contextlib.ExitStack() as restore:
         limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
@@ -118,14 +118,14 @@ def test_memory_that_cannot_be_locked_is_an_error_with_the_size():
 
 
 def test_libaio_is_found_when_stderr_is_no_file(monkeypatch):
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     monkeypatch.setattr("sys.stderr", io.StringIO())
     assert aio.is_available.__wrapped__()
 
 
 def test_missing_headers_are_named(monkeypatch):
-    from dsquant.deepspeed import aio
+    from dsquant.deepspeed.nvme import aio
 
     monkeypatch.setattr(aio, "is_available", lambda: False)
     with pytest.raises(DSQuantError, match="libaio-dev"):

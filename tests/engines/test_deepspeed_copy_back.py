@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dsquant
-from dsquant.optim import copy_back
+from dsquant.optim.step import copy_back
 from tests.engines import swap_jobs
 from tests.engines.deepspeed_jobs import make_config, start, state, train, weights
 from tests.nvme import needs_nvme

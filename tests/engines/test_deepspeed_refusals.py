@@ -122,9 +122,9 @@ def model_parallel(kind):
     import deepspeed
     from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 
-    from dsquant.deepspeed import internals
+    from dsquant.deepspeed import compat
 
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     deepspeed.init_distributed()
     config = make_config(1)
     if kind == "PipelineModule":
@@ -149,7 +149,7 @@ def test_model_parallelism_is_refused_by_name(ranks, kind):
 def test_the_wrapped_methods_and_the_version_are_as_expected():
     import deepspeed
 
-    from dsquant.deepspeed import internals
+    from dsquant.deepspeed import compat
 
     arguments = {
         "check": [],
@@ -158,7 +158,7 @@ def test_the_wrapped_methods_and_the_version_are_as_expected():
         "set_up": ["client_optimizer", "model_parameters"],
     }
     for role, expected in arguments.items():
-        method = getattr(deepspeed.DeepSpeedEngine, internals.METHODS[role])
+        method = getattr(deepspeed.DeepSpeedEngine, compat.METHODS[role])
         assert list(inspect.signature(method).parameters) == ["self", *expected]
     assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
     with pytest.raises(DSQuantError, match=r">=0.20.3,<0.21, and 0.16.0 is installed"):

@@ -89,9 +89,9 @@ def set_up():
     import deepspeed
     from deepspeed.runtime.swap_tensor import partitioned_param_swapper
 
-    from dsquant.deepspeed import internals
+    from dsquant.deepspeed import compat
 
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # slow, but it computes
     deepspeed.init_distributed(verbose=False)
     partitioned_param_swapper.MIN_AIO_BYTES = 4096

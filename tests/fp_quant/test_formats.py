@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import dsquant
-from dsquant.kernels.packing import Packing
+from dsquant.formats.packing import Packing
 from dsquant.kernels.rotations import rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from tests.fp_quant import oracles

@@ -20,10 +20,10 @@ def started(bits=None, **environment):
     from accelerate.utils.deepspeed import HfDeepSpeedConfig
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from dsquant.deepspeed import internals
+    from dsquant.deepspeed import compat
     from dsquant.hf.accelerator import quantize_every_optimizer
 
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, environment))
         if bits:

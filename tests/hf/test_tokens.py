@@ -6,8 +6,8 @@ import pytest
 import transformers
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from dsquant.cli.data import python_documentation
 from dsquant.hf import tokens
-from dsquant.recipes.data import python_documentation
 
 WINDOW = 1024
 PROSE = python_documentation()[0][:12_000]

@@ -4,9 +4,9 @@ import json
 
 import torch
 
+from dsquant.formats.state import BLOCK_SIZES, Codec
 from dsquant.kernels import rules
 from dsquant.kernels import triton as backend
-from dsquant.kernels.formats import BLOCK_SIZES, Codec
 from tests import sm90
 from tests.kernels.step_code import SCALARS, TABLE, StepCode, count, waits_before_last_load
 

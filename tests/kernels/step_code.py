@@ -4,9 +4,9 @@ import re
 
 import torch
 
+from dsquant.formats.state import BLOCK_SIZES
 from dsquant.kernels import rules
 from dsquant.kernels import triton as backend
-from dsquant.kernels.formats import BLOCK_SIZES
 from dsquant.kernels.jobs import Variant
 from tests import sm90
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsquant import DSQuantError, QuantizedState, kernels
+from dsquant.formats.state import Codec, Layout
 from dsquant.kernels import reference
-from dsquant.kernels.formats import Codec, Layout
 from tests.support import backend, same_bytes
 
 CODECS = [Codec(bits, signed) for bits in (8, 4) for signed in (True, False)]

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsquant import DSQuantError, QuantizedWeight
+from dsquant.formats.packing import packing_for
 from dsquant.kernels import cpu
 from dsquant.kernels.cpu import integers as cpu_integers
-from dsquant.kernels.packing import packing_for
 from tests.kernels.test_large import untouched_zeros
 from tests.support import OTHER_VECTORS, TRITON, backend
 
@@ -76,7 +76,7 @@ def test_deepspeed_layout_is_read_and_written_bit_for_bit(device, bits, dtype):
 def test_deepspeeds_own_block_gets_deepspeeds_int8_bytes(key):
     from deepspeed.inference.quantization import utils
 
-    from dsquant.deepspeed import block
+    from dsquant.deepspeed.config import block
 
     given = {"num_bits": 8, "group_size": 16, "group_dim": 1, "symmetric": False}
     config = {"weight_quantization": {key: {"fc": given} if key == "post_init_quant" else given}}

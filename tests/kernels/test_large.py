@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dsquant
+from dsquant.formats.state import Encoded, Layout, Region
 from dsquant.kernels import reference, rules
-from dsquant.kernels.formats import Encoded, Layout, Region
 from dsquant.kernels.jobs import Job, Variant
 from tests.support import same_bytes
 

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import dsquant
+from dsquant.formats.state import Encoded, Layout
 from dsquant.kernels import noise, reference
-from dsquant.kernels.formats import Encoded, Layout
 from dsquant.kernels.jobs import Job, views_of_span
 from tests.kernels.rounding import assert_within_rounding
 from tests.support import TRITON, assert_identical, backend, parameters, snapshot, train

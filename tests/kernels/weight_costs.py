@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 from triton.runtime.jit import JITFunction
 
+from dsquant.formats.packing import packing_for
 from dsquant.kernels import backends, minifloats
 from dsquant.kernels import triton as backend
-from dsquant.kernels.packing import packing_for
 from dsquant.kernels.rotations import rotation_matrix
 from tests import sm90
 

@@ -7,7 +7,7 @@ import torch
 
 import dsquant
 from dsquant.kernels import cpu
-from dsquant.optim.copy_back import CopyBack
+from dsquant.optim.step.copy_back import CopyBack
 from tests.support import assert_identical, parameters, snapshot
 
 HALVES = [torch.bfloat16, torch.float16]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import dsquant
 from dsquant import DSQuantError
-from dsquant.optim import masters
+from dsquant.optim.state import master_weights
 from tests.support import ROOT, assert_identical, parameters, snapshot, train
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -28,8 +28,8 @@ def test_any_float_splits_into_its_nearest_weight_and_joins_again(dtype, bits, s
     values = torch.randint(-(2**31), 2**31, (4000,), generator=generator).int().view(torch.float32)
     edges = [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 65504, 2.0**-14, 2.0**-24]
     values = torch.cat([values, torch.tensor(edges)])
-    weight, correction = masters.split(values, dtype, bits)
-    joined, info = masters.join(weight, correction), torch.finfo(dtype)
+    weight, correction = master_weights.split(values, dtype, bits)
+    joined, info = master_weights.join(weight, correction), torch.finfo(dtype)
 
     within = values.abs() <= info.max
     spacing = values.double().abs().clamp(min=info.tiny) * info.eps

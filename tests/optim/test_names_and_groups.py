@@ -4,7 +4,7 @@ import transformers
 
 import dsquant
 from dsquant import DSQuantError, optim
-from dsquant.optim import named
+from dsquant.optim.build import registry
 from tests.support import floats, parameters, train
 
 
@@ -93,7 +93,7 @@ def test_groups_spare_norms_and_biases_and_widen_what_is_named(gpt2):
 def test_a_config_splits_the_groups_that_it_is_given(gpt2):
     block = {"type": "DSQuantLion", "params": {"bits": 4, "groups": {"float32": ["Embedding"]}}}
     given = [{"params": gpt2.parameters(), "weight_decay": 0.3, "lr": 0.5}]
-    optimizer = named.build(block, given, gpt2)
+    optimizer = registry.build(block, given, gpt2)
     groups = roles(gpt2, optimizer.param_groups)
     assert list(groups) == [(0.3, 4), (0.3, 32), (0.0, 32)]
     assert groups[0.3, 32] == ["wpe.weight", "wte.weight"]
@@ -111,7 +111,9 @@ def test_a_config_splits_the_groups_that_it_is_given(gpt2):
 )
 def test_wrong_groups_in_a_config_are_named(gpt2, groups, message):
     with pytest.raises(DSQuantError, match=message):
-        named.build({"type": "DSQuantSGD", "params": {"groups": groups}}, gpt2.parameters(), gpt2)
+        registry.build(
+            {"type": "DSQuantSGD", "params": {"groups": groups}}, gpt2.parameters(), gpt2
+        )
 
 
 def test_a_class_covers_its_children_and_a_head_is_no_norm():

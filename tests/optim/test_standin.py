@@ -11,12 +11,12 @@ from torch import nn
 
 import dsquant
 from dsquant import DSQuantError
-from dsquant.optim import standin
+from dsquant.optim.build import replace
 from tests.support import assert_identical, parameters, train
 
 
 def quantize(optimizer, model=None, **settings):
-    standin.quantize(optimizer, standin.read_request(settings, "the block"), model)
+    replace.quantize(optimizer, replace.read_block(settings, "the block"), model)
     return optimizer
 
 

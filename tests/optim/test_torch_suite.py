@@ -18,6 +18,7 @@ from torch.optim import optimizer as torch_optimizer
 
 import dsquant
 from dsquant import DSQuantError
+from dsquant.optim.state import master_weights
 from tests.support import assert_identical, floats, parameters, snapshot, train
 
 # The import would freeze PyTorch's flags, and change the profile, for every other test.
@@ -68,7 +69,7 @@ class Case:
         return getattr(torch.optim, self.name)(params, **settings | more)
 
     def assert_alike(self, ours, theirs):
-        masters = dsquant.optim.masters.export
+        masters = master_weights.export
         for mine, exact, start in zip(weights(ours), weights(theirs), self.params(), strict=True):
             error = (masters(mine, ours.state.get(mine, {})) - exact).norm()
             assert error <= {32: 1e-3, 8: 0.03, 4: 0.3}[self.bits] * (exact - start).norm()

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 import transformers
 
-from dsquant.recipes.data import python_documentation
+from dsquant.cli.data import python_documentation
 from tests.hf.support import tiny
 from tests.ranks import pools
 

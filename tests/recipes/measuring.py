@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from dsquant.recipes import engines
+from dsquant.cli.train import engines
 from tests.recipes.commands import train_in_rank
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dsquant.fsdp.settings import Settings
-from dsquant.fsdp.trainer import FSDPTrainer
+from dsquant.cli.train.fsdp_engine import FSDPTrainer
+from dsquant.cli.train.fsdp_settings import Settings
 
 pytestmark = pytest.mark.slow
 

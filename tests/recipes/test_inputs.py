@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from dsquant import DSQuantError, cli
-from dsquant.deepspeed import block, settings
-from dsquant.deepspeed.internals import config_keys
-from dsquant.deepspeed.misspellings import refuse_misspelt_keys
-from dsquant.recipes.data import Corpus, read_documents
+from dsquant.cli.data import Corpus, read_documents
+from dsquant.deepspeed.config import block, config_keys, settings
+from dsquant.deepspeed.config.misspellings import refuse_misspelt_keys
 
 DOCUMENTS = ["naïve\u2028text", "two\nlines"]
 SAVED_AS = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-32", "\r")]
+SAVED_AS += [("utf-16-le", "\n")]
 
 
 @pytest.mark.parametrize(("encoding", "newline"), SAVED_AS)
@@ -53,7 +53,6 @@ def test_a_field_of_a_plain_text_file_is_not_passed_over_silently(tmp_path):
         (b'{"text": null}', "line 1: 'text' should be text, not None"),
         (b'{"text": "\\ud800"}', "line 1.*surrogate"),
         (b'{"text": "a"}\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
-        ('{"text": "a"}'.encode("utf-16-le"), "zero bytes"),
         (b'{"text": ""}', "no text under"),
         (b" \n", "is empty"),
     ],

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import dsquant
+from dsquant.cli.data import Corpus
 from dsquant.hf import lora, models
-from dsquant.recipes.data import Corpus
 from tests.recipes.commands import (
     configs,
     edited,

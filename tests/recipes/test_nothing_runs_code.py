@@ -14,9 +14,10 @@ import torch
 import transformers
 
 import dsquant
-from dsquant import DSQuantError, cli, integrity
+from dsquant import DSQuantError, cli
+from dsquant.checkpoint import integrity
 from dsquant.config import read_config
-from dsquant.hf import lora, models, skeleton
+from dsquant.hf import empty_model, lora, models
 from tests.recipes.commands import error_of
 from tests.support import ROOT
 
@@ -85,7 +86,7 @@ def test_a_deepspeed_checkpoint(ranks, tmp_path, short, model_folder, marker):
 
 
 def load_in_spite_of_the_check(folder):
-    from dsquant.deepspeed import pickles
+    from dsquant.deepspeed.checkpoints import pickles
 
     os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # as old scripts ask of their users
     with pytest.raises(pickle.UnpicklingError), pickles.restricted(folder):
@@ -161,7 +162,7 @@ def test_a_part_of_a_model_that_names_code(tmp_path, marker):
     transformers.LlavaConfig().save_pretrained(tmp_path)
     edit_json(tmp_path / "config.json", attn_implementation={"text_config": "nobody/nothing"})
     with pytest.raises(DSQuantError, match="remote code"):
-        skeleton.read_config(tmp_path)
+        empty_model.read_config(tmp_path)
 
 
 def test_pickled_weights(folder, marker):

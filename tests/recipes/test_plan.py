@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from dsquant import cli
-from dsquant.plan import fsdp, zero
-from dsquant.recipes.data import python_documentation
+from dsquant.cli.data import python_documentation
+from dsquant.cli.plan import fsdp, zero
 from tests.hf.support import tiny
 from tests.nvme import needs_nvme
 from tests.recipes.commands import losses

@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 
 from dsquant import DSQuantError, config, memory_report
-from dsquant.fsdp.settings import Settings
+from dsquant.cli.train.fsdp_settings import Settings
 from dsquant.hf.lora import LoraSettings
-from dsquant.optim import named, options
-from dsquant.optim.standin import Request
+from dsquant.optim.build import arguments as options
+from dsquant.optim.build import registry
+from dsquant.optim.build.replace import OptimizerBlock
 from dsquant.weights.settings import WeightSettings
 from tests.engines.deepspeed_jobs import Network
 from tests.recipes.commands import metrics, train_in_rank
@@ -96,13 +97,13 @@ OPTIMIZER_TAKEN = {"bits", "paged", "gradient_release"}
 
 
 def test_every_key_of_every_optimizer_is_compared_or_taken():
-    for name, cls in named.CLASSES.items():
+    for name, cls in registry.CLASSES.items():
         keys = {*inspect.signature(cls).parameters, *options.KEYWORDS} - {"params", "options"}
-        compared = named.check({"type": name}).defaults.keys() | OPTIMIZER_REFUSED.keys()
+        compared = registry.check({"type": name}).defaults.keys() | OPTIMIZER_REFUSED.keys()
         # The peers' spellings, and arguments that have one valid value or no effect.
         keys -= {*options._SYNONYMS, *options._FIXED, "block_size"}
         assert keys - {"foreach", "fused", "capturable"} <= compared | OPTIMIZER_TAKEN, name
-    assert {*Request.model_fields} <= {
+    assert {*OptimizerBlock.model_fields} <= {
         *OPTIMIZER_REFUSED,
         *OPTIMIZER_TAKEN,
         "float32",
@@ -182,8 +183,8 @@ def test_more_steps_cannot_move_the_schedule(ranks, tmp_path, short, model_folde
 
 
 def keys_that_a_checkpoint_overrules():
-    from dsquant.deepspeed.internals import config_keys
-    from dsquant.deepspeed.kept_settings import require_kept
+    from dsquant.cli.train.kept_settings import require_kept
+    from dsquant.deepspeed.config import config_keys
 
     def refuses(settings, key, value):
         with pytest.raises(DSQuantError, match=f"trained with {key}"):
@@ -246,11 +247,11 @@ ZERO_VALUES = {
 def zero_keys_take_effect(folder, stage):
     from deepspeed.utils import groups
 
-    from dsquant.deepspeed import internals
-    from dsquant.deepspeed.internals import config_keys
-    from dsquant.deepspeed.trainer import DeepSpeedTrainer
+    from dsquant.cli.train.deepspeed_engine import DeepSpeedTrainer
+    from dsquant.deepspeed import compat
+    from dsquant.deepspeed.config import config_keys
 
-    internals.skip_shared_memory_op()
+    compat.skip_shared_memory_op()
     settings = edit(ZERO, {"zero_optimization.stage": stage})
     changes = {"gradient_clipping": 0.01, "gradient_predivide_factor": 2.0, "steps_per_print": 7}
     for key, field in config_keys.SCHEMAS["zero_optimization"].model_fields.items():
@@ -297,7 +298,7 @@ YAML_TAKEN = [
 
 
 def yaml_keys_take_effect(folder):
-    from dsquant.fsdp.trainer import FSDPTrainer
+    from dsquant.cli.train.fsdp_engine import FSDPTrainer
 
     def trainer_for(changes):
         model = Network()

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from dsquant import DSQuantError, cli
-from dsquant.fsdp.settings import Settings
-from dsquant.fsdp.trainer import FSDPTrainer
+from dsquant.cli.train.fsdp_engine import FSDPTrainer
+from dsquant.cli.train.fsdp_settings import Settings
+from dsquant.cli.train.run_folder import RunFolder
 from dsquant.hf import models
-from dsquant.locking import locked
-from dsquant.recipes.run_folder import RunFolder
+from dsquant.utils.locking import locked
 from tests.engines.deepspeed_jobs import Network
 from tests.engines.test_deepspeed_checkpoints import files_of_at_most, recording_opens
 from tests.recipes.commands import metrics

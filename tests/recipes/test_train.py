@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from dsquant.recipes.data import python_documentation
+from dsquant.cli.data import python_documentation
 from tests.recipes.commands import (
     deepspeed_launch,
     losses,

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dsquant import DSQuantError, cli
-from dsquant.fsdp.settings import read_config
+from dsquant.cli.train.fsdp_settings import read_config
 
 OPTIMIZER = "optimizer: {type: DSQuantAdamW}\n"
 VALID = f"strategy: fsdp2\n{OPTIMIZER}"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from dsquant import DSQuantError, QuantizedWeight
-from dsquant.kernels.packing import Packing, packing_for
+from dsquant.formats.packing import Packing, packing_for
 from tests.support import ROOT, assert_identical
 
 FIXTURE = ROOT / "tests" / "fixtures" / "integer_weights_v1.pt"

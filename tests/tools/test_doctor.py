@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from dsquant import cli
-from dsquant.doctor import kernels, nvme
-from dsquant.doctor.findings import Finding, apart
+from dsquant.cli.doctor import kernels, nvme
+from dsquant.cli.doctor.findings import Finding, apart
 from dsquant.kernels import cpu
 from tests.nvme import needs_nvme
 from tests.support import ROOT, backend
@@ -131,7 +131,7 @@ def test_a_kernel_that_gives_wrong_weights_fails():
 def test_a_package_that_is_missing_is_named():
     from packaging.requirements import Requirement
 
-    from dsquant.doctor.packages import version
+    from dsquant.cli.doctor.packages import version
 
     found = version(Requirement("no-such-package>=2"))
     assert found == ("FAIL", "no-such-package", "not installed", "pip install 'no-such-package>=2'")
@@ -183,13 +183,14 @@ def test_a_config_gives_the_folders_and_the_locked_bytes(tmp_path, capsys):
 
 @needs_nvme
 def test_the_op_is_found_and_what_would_stop_it_is_named(tmp_path, monkeypatch):
-    from dsquant.deepspeed import aio, internals
+    from dsquant.deepspeed import compat
+    from dsquant.deepspeed.nvme import aio
 
     def op():
         return list(nvme.deepspeed(FAILING))[-1]
 
     assert op().status == "ok"
-    if internals.is_installed(aio.AsyncIOBuilder()):
+    if compat.is_installed(aio.AsyncIOBuilder()):
         pytest.skip("the op came compiled")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     assert "not compiled yet" in op().detail

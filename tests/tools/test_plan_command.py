@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from dsquant import cli
 from dsquant.cli.arguments import size
-from dsquant.hf import outline
-from dsquant.plan import setups
+from dsquant.cli.plan import setups
+from dsquant.hf import shapes
 from tests.hf.support import FAMILIES, tiny
 from tests.support import ROOT
 
@@ -42,12 +42,12 @@ def plan(tmp_path, capsys, monkeypatch):
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     (folder / "config.json").write_text(json.dumps(LLAMA_7B))
-    return outline.read(str(folder), 16)
+    return shapes.read(str(folder), 16)
 
 
 @pytest.fixture
 def plan_large(plan, large, monkeypatch):
-    monkeypatch.setattr(outline, "read", lambda *_: large)  # once is enough
+    monkeypatch.setattr(shapes, "read", lambda *_: large)  # once is enough
     return plan
 
 
@@ -56,7 +56,7 @@ def test_the_outline_has_the_shapes_of_the_real_model(family, tmp_path):
     model = tiny(family)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path)
-    found = outline.read(str(tmp_path), 4)
+    found = shapes.read(str(tmp_path), 4)
     assert [weight.shape for weight in found.weights] == [p.shape for p in model.parameters()]
     assert bool(found.adapters) == found.is_causal == (family != "t5")
 
@@ -162,7 +162,7 @@ def test_lora_is_left_out_with_its_reason(plan, monkeypatch):
     ],
 )
 def test_bad_input_is_named(plan, monkeypatch, arguments, config, error):
-    monkeypatch.setattr(outline, "_MOST_TENSORS", 100)
+    monkeypatch.setattr(shapes, "_MOST_TENSORS", 100)
     status, printed = plan(arguments, config)
     assert status == 2
     assert error in printed

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dsquant import DSQuantError, QuantizedWeight, dequantize_weights, quantize_weights
-from dsquant.kernels.packing import Packing
-from dsquant.weights.carrier import carrier_of
+from dsquant.formats.packing import Packing
+from dsquant.weights.flat_parameter import carrier_of
 from dsquant.weights.layers import flatten_weights, packing_of
 from tests.support import assert_identical
 

@@ -137,7 +137,7 @@ def test_what_a_model_keeps_in_float32_is_not_rounded_on_the_way(ranks, tmp_path
 def walks(depth):
     """How often a module is visited while a model is placed, and while an engine quantizes one."""
     set_up()
-    from dsquant.deepspeed import weights
+    from dsquant.deepspeed.weights import preparing
 
     visits = []
 
@@ -152,10 +152,10 @@ def walks(depth):
     model, place = dsquant.quantize_weights(build()), dsquant.deepspeed.Partitioner(make_config())
     for name, parameter in list(model.named_parameters()):
         place(model, name, parameter)
-    weights.flatten(dsquant.quantize_weights(build()), None)
+    preparing.flatten(dsquant.quantize_weights(build()), None)
     with zero_init(make_config()):
         model = build()
-    weights.quantize(model, weights.choose(model, {"dsquant": BLOCK}, trains=False), None)
+    preparing.quantize(model, preparing.choose(model, {"dsquant": BLOCK}, trains=False), None)
     return len(visits)
 
 

@@ -9,7 +9,7 @@ import torch
 from dsquant.errors import (
     UnsupportedError,
 )
-from dsquant.kernels.packing import FORMATS
+from dsquant.formats.packing import FORMATS
 from tests.engines.zero_weight_jobs import (
     BLOCK,
     DTYPES,

@@ -225,7 +225,7 @@ def test_weights_that_were_read_ahead_do_not_outlive_a_step(ranks, tmp_path):
 
 
 def test_a_killed_jobs_folder_is_removed_and_a_running_jobs_is_not(tmp_path):
-    from dsquant.deepspeed.swap_folders import SwapFolder
+    from dsquant.deepspeed.nvme.swap_folders import SwapFolder
 
     running = SwapFolder(tmp_path, "nvme_path")
     (running.path / "file").touch()

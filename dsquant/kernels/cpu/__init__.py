@@ -9,9 +9,10 @@ from ctypes import c_int, c_int64, c_uint32, c_void_p
 import numpy as np
 import torch
 
-from dsquant.kernels import formats, noise
+from dsquant.formats import state
+from dsquant.formats.state import Codec, Encoded
+from dsquant.kernels import noise
 from dsquant.kernels.cpu import build
-from dsquant.kernels.formats import Codec, Encoded
 from dsquant.kernels.jobs import GRAD_COLUMN, Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
 
@@ -22,9 +23,9 @@ WRITES_COPIES = True
 _PRELUDE = f"""
 #include <cstdint>
 #include <tuple>
-constexpr int kLargestBlock = {formats.LARGEST_BLOCK};
-constexpr float kSmallestSignedScale = {formats.SMALLEST_SIGNED_SCALE.hex()};
-constexpr float kSmallestUnsigned = {formats.SMALLEST_UNSIGNED.hex()};
+constexpr int kLargestBlock = {state.LARGEST_BLOCK};
+constexpr float kSmallestSignedScale = {state.SMALLEST_SIGNED_SCALE.hex()};
+constexpr float kSmallestUnsigned = {state.SMALLEST_UNSIGNED.hex()};
 constexpr uint32_t kIndexMultiplier = {noise.INDEX_MULTIPLIER};
 constexpr uint32_t kSeedMultiplier = {noise.SEED_MULTIPLIER};
 constexpr uint32_t kStreamMultipliers[] = {{{", ".join(map(str, noise.STREAM_MULTIPLIERS))}}};

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsquant.errors import DSQuantError
+from dsquant.utils.files import atomically
 
 SOURCES = Path(__file__).parent
 _IN_MEMORY = Path("/dev/shm")  # for when the temporary folder shares the cache's disk
@@ -98,13 +99,11 @@ def _load_from(path: Path, source: str) -> ctypes.CDLL:
     if not _is_intact(path):
         # Ranks that start together each build their own copy. The rename is atomic, and
         # unlike a lock it cannot be left behind by a killed job.
-        with _scratch(path.parent) as scratch:
-            built = Path(scratch, path.name)
+        with _scratch(path.parent) as scratch, atomically(path, Path(scratch).name) as built:
             arguments = (f"-I{SOURCES}", "-x", "c++", "-", "-o", str(built))
             _run((*toolchain().command, *arguments), source, TMPDIR=scratch)
             code = built.read_bytes()
             built.write_bytes(code + hashlib.sha256(code).digest())
-            built.replace(path)
     return ctypes.CDLL(str(path))
 
 

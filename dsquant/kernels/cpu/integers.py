@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from dsquant.formats.integers import DEFAULT_GROUP_SIZE, IntegerPacking
+from dsquant.formats.packing import Parts, Ranges
 from dsquant.kernels.cpu import build
-from dsquant.kernels.integers import DEFAULT_GROUP_SIZE, IntegerPacking
-from dsquant.kernels.packing import Parts, Ranges
 from dsquant.kernels.reference import integers as reference
 
 _MOST_LANES = 16

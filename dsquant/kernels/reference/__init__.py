@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dsquant.formats.state import Encoded, Layout
 from dsquant.kernels import noise
-from dsquant.kernels.formats import Encoded, Layout
 from dsquant.kernels.jobs import Job, Variant, regions
 from dsquant.kernels.reference import masters
 from dsquant.kernels.reference.codecs import (

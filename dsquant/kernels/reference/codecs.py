@@ -5,7 +5,7 @@
 import torch
 from torch import Tensor
 
-from dsquant.kernels.formats import SMALLEST_SIGNED_SCALE, SMALLEST_UNSIGNED, Codec
+from dsquant.formats.state import SMALLEST_SIGNED_SCALE, SMALLEST_UNSIGNED, Codec
 from dsquant.kernels.reference.floats import ONE, divide, high_bits, to_bits, to_float
 
 NEAREST = 2**31  # as noise, rounds to the nearest level

@@ -19,8 +19,8 @@ from collections.abc import Iterator
 
 import torch
 
-from dsquant.kernels.integers import IntegerPacking
-from dsquant.kernels.packing import Parts, Ranges
+from dsquant.formats.integers import IntegerPacking
+from dsquant.formats.packing import Parts, Ranges
 
 _CHUNK_ELEMENTS = 1 << 20
 

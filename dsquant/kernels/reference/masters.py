@@ -8,7 +8,7 @@ correction is signed.
 import torch
 from torch import Tensor
 
-from dsquant.kernels.formats import CORRECTION_DTYPES
+from dsquant.formats.state import CORRECTION_DTYPES
 from dsquant.kernels.reference.floats import high_bits, to_bits, to_float
 
 _NAN = 0x7FC00000

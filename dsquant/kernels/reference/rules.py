@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from dsquant.kernels.formats import SMALLEST_UNSIGNED
+from dsquant.formats.state import SMALLEST_UNSIGNED
 from dsquant.kernels.reference.floats import square_root
 from dsquant.kernels.rules import Scalars
 

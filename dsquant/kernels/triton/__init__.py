@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from dsquant.errors import UnsupportedError
-from dsquant.kernels.formats import Encoded, Layout
+from dsquant.formats.state import Encoded, Layout
 from dsquant.kernels.jobs import Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
 from dsquant.kernels.triton import cache, codecs, programs, rules, tiles

@@ -8,8 +8,8 @@ any change.
 import triton
 import triton.language as tl
 
-from dsquant.kernels import formats
-from dsquant.kernels.formats import Codec
+from dsquant.formats import state
+from dsquant.formats.state import Codec
 from dsquant.kernels.triton.primitives import (
     ONE,
     SIGN,
@@ -25,8 +25,8 @@ from dsquant.kernels.triton.primitives import (
 )
 from dsquant.kernels.triton.tiles import PER_THREAD, Tile, block_extreme, unpack
 
-SMALLEST_SIGNED_SCALE = tl.constexpr(formats.SMALLEST_SIGNED_SCALE)
-SMALLEST_UNSIGNED = tl.constexpr(formats.SMALLEST_UNSIGNED)
+SMALLEST_SIGNED_SCALE = tl.constexpr(state.SMALLEST_SIGNED_SCALE)
+SMALLEST_UNSIGNED = tl.constexpr(state.SMALLEST_UNSIGNED)
 
 CodecConstant = tuple[int, bool, int, float, int]
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import triton
 
-from dsquant.kernels.integers import IntegerPacking
-from dsquant.kernels.packing import Parts, Ranges
+from dsquant.formats.integers import IntegerPacking
+from dsquant.formats.packing import Parts, Ranges
 from dsquant.kernels.triton import OPTIONS, _on, products
 from dsquant.kernels.triton import integer_programs as programs
 from dsquant.kernels.triton.floats import as_argument

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dsquant.kernels.formats import Layout
+from dsquant.formats.state import Layout
 
 PER_THREAD = tl.constexpr(16)
 WARP = tl.constexpr(32)

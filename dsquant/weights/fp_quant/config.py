@@ -5,7 +5,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from dsquant.config import refuse_near_miss, unknown_name
+from dsquant.config import refuse_near_miss, require_known, unknown_name
 from dsquant.errors import ConfigError
 from dsquant.kernels import minifloats, rotations
 from dsquant.kernels.minifloats import BlockCodec
@@ -96,9 +96,9 @@ class FPQuantConfig:
         if (method := given.pop("quant_method", METHOD)) != METHOD:
             raise ConfigError(f"{_WHERE}: quant_method={method!r}: should be {METHOD!r}")
         known = cls.__dataclass_fields__
-        for key in given.keys() - known:
-            if not is_stored:  # transformers lets a checkpoint carry keys of other tools
-                raise unknown_name("field", key, known, _WHERE)
+        if not is_stored:  # transformers lets a checkpoint carry keys of other tools
+            require_known(given, known, _WHERE, "field")
+        for key in given:
             refuse_near_miss(key, known, _WHERE)
         return cls(**{key: value for key, value in given.items() if key in known})
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.formats.fp4 import Fp4Packing
+from dsquant.formats.packing import Parts
 from dsquant.kernels import minifloats
-from dsquant.kernels.fp4 import Fp4Packing
-from dsquant.kernels.packing import Parts
 from dsquant.kernels.rotations import rotate, rotation_matrix
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.carrier import carrier_of
+from dsquant.weights.flat_parameter import carrier_of
 from dsquant.weights.fp_quant import stored
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.fp_quant.product import Held, Product

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dsquant.errors import UnsupportedError
+from dsquant.formats.fp4 import Fp4Packing
+from dsquant.formats.packing import Parts
 from dsquant.kernels import minifloats
-from dsquant.kernels.fp4 import Fp4Packing
-from dsquant.kernels.packing import Parts
 from dsquant.kernels.rotations import rotate
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant import gradients

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from dsquant.errors import CheckpointError, ConfigError
+from dsquant.formats.fp4 import FOREIGN, Fp4Packing
+from dsquant.formats.packing import Packing
 from dsquant.kernels import minifloats
-from dsquant.kernels.fp4 import FOREIGN, Fp4Packing
-from dsquant.kernels.packing import Packing
 from dsquant.kernels.rotations import KINDS, rotate, rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant.config import FPQuantConfig

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 import torch.distributed as dist
 
-from dsquant.config import parse, unknown_name
+from dsquant.config import parse, require_known
 from dsquant.errors import ConfigError
 from dsquant.weights.observers.granularity import Granularity
 from dsquant.weights.observers.grid import Grid, MappingType, Range, ZeroPointDomain
@@ -45,9 +45,7 @@ class Observer(torch.nn.Module, ABC):
         **settings: Any,
     ) -> None:
         super().__init__()
-        for key in settings:
-            if key not in self._schema.model_fields:
-                raise unknown_name("argument", key, self._schema.model_fields, self._name)
+        require_known(settings, self._schema.model_fields, self._name, "argument")
         first = dict(mapping_type=mapping_type, target_dtype=target_dtype, granularity=granularity)
         self._given = {key: value for key, value in first.items() if value is not None} | settings
         self.settings = parse(self._schema, self._given, self._name)

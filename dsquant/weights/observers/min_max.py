@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dsquant.collectives import gather_objects
 from dsquant.errors import ConfigError
+from dsquant.utils.ranks import gather_objects
 from dsquant.weights.observers.base import Observer
 from dsquant.weights.observers.granularity import Blocks
 from dsquant.weights.observers.grid import Range, ZeroPointDomain

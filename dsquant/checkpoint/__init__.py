@@ -1,0 +1,1 @@
+"""Checkpoints' files, read without the engine that wrote them."""

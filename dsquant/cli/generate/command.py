@@ -1,0 +1,134 @@
+"""Continue a prompt."""
+
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dsquant.cli import ranks
+from dsquant.errors import ConfigError
+from dsquant.hf import empty_model, files, lora, models
+from dsquant.kernels.backends import fastest_device
+from dsquant.optim.memory import format_bytes
+
+_NONE = "none"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line; see `dsquant generate --help`."""
+
+    model: str
+    prompt: str
+    chat: bool
+    format: str | None
+    group_size: int | None
+    dtype: str | None
+    adapter: Path | None
+    deepspeed_config: Path | None
+    max_new_tokens: int
+    temperature: float
+    seed: int
+
+
+def run(options: Options) -> None:
+    if options.adapter:
+        lora.require_adapters(options.adapter)
+    config = empty_model.read_config(files.locate(options.model))
+    tokenizer = models.load_tokenizer(options.model)
+    prompt = _prompt(tokenizer, options)
+    if prompt.numel() + options.max_new_tokens > (most := models.positions(config)):
+        raise ConfigError(
+            f"the prompt's {prompt.numel()} tokens and --max-new-tokens {options.max_new_tokens} "
+            f"exceed the {most} of {options.model}"
+        )
+    path = options.deepspeed_config
+    model, device = _partitioned(path, options) if path else _in_memory(options)
+    speaks = not dist.is_initialized() or dist.get_rank() == 0
+    streamer = models.printer(tokenizer, skip_prompt=options.chat)
+    sampling = {"temperature": options.temperature} if options.temperature else {}
+    torch.manual_seed(options.seed)  # alike on all ranks, which therefore stop together
+    began = time.perf_counter()
+    tokens = model.generate(
+        input_ids=prompt.to(device),
+        attention_mask=torch.ones_like(prompt, device=device),
+        max_new_tokens=options.max_new_tokens,
+        do_sample=bool(sampling),
+        num_beams=1,
+        use_cache=True,
+        streamer=streamer if speaks else None,
+        synced_gpus=path is not None and dist.get_world_size() > 1,
+        **sampling,
+    )
+    if speaks:
+        _report(tokens.shape[1] - prompt.numel(), time.perf_counter() - began, device)
+
+
+def _prompt(tokenizer: Any, options: Options) -> torch.Tensor:
+    try:
+        options.prompt.encode()
+    except UnicodeEncodeError:
+        raise ConfigError("--prompt is not UTF-8") from None
+    if not options.chat:
+        tokens = tokenizer(options.prompt, verbose=False).input_ids
+    elif tokenizer.chat_template:
+        message = {"role": "user", "content": options.prompt}
+        try:
+            tokens = tokenizer.apply_chat_template([message], add_generation_prompt=True).input_ids
+        except Exception as error:  # the template is the model's, and raises what it likes
+            raise ConfigError(f"the chat template of {options.model} fails: {error}") from error
+    else:
+        raise ConfigError(f"--chat needs a chat template, and {options.model} has none")
+    if not tokens:
+        raise ConfigError("--prompt is empty")
+    return torch.tensor([tokens])
+
+
+def _load(options: Options, **loading: Any) -> Any:
+    model = models.load_causal(options.model, **loading)
+    return lora.load_adapters(model, options.adapter) if options.adapter else model
+
+
+def _in_memory(options: Options) -> tuple[Any, torch.device]:
+    device = fastest_device()
+    format = None if options.format == _NONE else options.format or "auto"
+    dtype = getattr(torch, options.dtype) if options.dtype else None
+    model = _load(options, format=format, group_size=options.group_size, dtype=dtype, device=device)
+    return model, device
+
+
+def _partitioned(path: Path, options: Options) -> tuple[Any, torch.device]:
+    from dsquant.cli.train import deepspeed_engine
+    from dsquant.deepspeed import inference_engine
+    from dsquant.deepspeed.config import block, settings
+    from dsquant.deepspeed.weights.loading import Partitioner
+
+    config = settings.read(path)
+    for flag in ("format", "group_size", "dtype"):
+        if getattr(options, flag) is not None:
+            raise ConfigError(f"with --deepspeed_config, {path} gives the {flag}")
+    weights = block.read_weights(config)
+    ranks.prepare_environment()
+    deepspeed_engine.start_ranks(ranks.share_gpu())
+    with deepspeed_engine.named_refusals():
+        place = Partitioner(config)
+    arguments = weights.arguments() if weights else {"format": None}
+    model = _load(options, dtype=place.dtype, place=place, **arguments)
+    with deepspeed_engine.named_refusals():
+        engine = inference_engine(model, config)
+    return engine.module, engine.device
+
+
+def _report(tokens: int, seconds: float, device: torch.device) -> None:
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = format_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+    if device.type != "cpu":
+        peak += f", and {format_bytes(torch.accelerator.max_memory_allocated(device))} on the GPU"
+    print(
+        f"{tokens} tokens at {tokens / seconds:.2f} a second; peak memory {peak}", file=sys.stderr
+    )

@@ -1,0 +1,59 @@
+"""The config of each FSDP2 set-up, and the bytes that it leads to."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from dsquant.cli.plan.job import (
+    ACCUMULATION_STEPS,
+    BF16,
+    FP32,
+    WARMUP_STEPS,
+    Bytes,
+    Job,
+    Place,
+    frozen_bytes,
+)
+from dsquant.cli.plan.setups import SetUp
+
+
+def config(job: Job, setup: SetUp) -> dict[str, Any]:
+    values = {
+        "strategy": "fsdp2",
+        "precision": "pure_bf16" if setup.bf16_master else "bf16",
+        "micro_batch_size": 1,
+        "accumulation_steps": ACCUMULATION_STEPS,
+        "gradient_clipping": 1.0,
+        "warmup_steps": WARMUP_STEPS,
+        "optimizer": job.optimizer_block(setup),
+    }
+    if setup.optimizer_on:
+        values["cpu_offload"] = True
+    if setup.frozen:
+        values |= {"weights": job.weights_block(setup), "lora": job.lora_block()}
+    return values
+
+
+def training(job: Job, setup: SetUp) -> Bytes:
+    """Each tensor is cut by rows. The trained shards are the master weights."""
+    home: Place = "host" if setup.optimizer_on else "gpu"
+    master = BF16 if setup.bf16_master else FP32
+    held: Bytes = Counter()
+    gathered: Counter[int | None] = Counter()
+    for weight in job.trained(setup):
+        shape = weight.shape or (1,)
+        rows = job.share(shape[0])
+        for kind in ("weights", "gradients"):
+            held[home, kind] += master * rows * math.prod(shape[1:])
+        placement = job.placement(shape, setup.bits if len(shape) > 1 else 32)
+        held[home, "state"] += sum(map(placement.layout.resized(0, rows).nbytes, placement.codecs))
+        gathered[weight.block] += 2 * BF16 * weight.numel  # with its gradient
+    for weight, packing in job.frozen(setup):
+        shape = weight.shape or (1,)
+        rows = job.share(shape[0])
+        shard = weight._replace(shape=(rows, *shape[1:]))
+        held[home, "weights"] += frozen_bytes(shard, packing and packing.resized(0, rows))
+        gathered[weight.block] += frozen_bytes(weight, packing)
+    # What lies outside the layers stays gathered while each of them takes its turn.
+    held["gpu", "buffers"] = gathered.pop(None, 0) + max(gathered.values(), default=0)
+    return held

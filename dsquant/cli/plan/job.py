@@ -1,0 +1,84 @@
+"""What is to be trained, and how the optimizers and the weight formats would lay it out."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from dsquant.cli.plan.setups import SetUp
+from dsquant.formats.integers import DEFAULT_GROUP_SIZE
+from dsquant.formats.packing import Packing, packing_for
+from dsquant.hf.shapes import Outline, Weight
+from dsquant.kernels.rules import Moment
+from dsquant.optim.build import registry
+from dsquant.optim.state.placement import Placement, place
+
+BF16, FP32 = torch.bfloat16.itemsize, torch.float32.itemsize
+ACCUMULATION_STEPS = 4
+WARMUP_STEPS = 10
+
+Place = Literal["gpu", "host", "disk"]
+Kind = Literal["weights", "gradients", "state", "temporaries", "buffers"]
+Bytes = Counter[tuple[Place, Kind]]  # of the rank that holds the most
+
+
+class Job(NamedTuple):
+    model: Outline
+    ranks: int
+    optimizer: str
+    lora_rank: int
+    nvme_path: str
+    amsgrad: bool = False
+
+    @property
+    def moments(self) -> tuple[Moment, ...]:
+        return registry.CLASSES[f"DSQuant{self.optimizer}"]._moments_of({"amsgrad": self.amsgrad})
+
+    def trained(self, setup: SetUp) -> list[Weight]:
+        return self.model.adapters if setup.frozen else self.model.weights
+
+    def share(self, size: int) -> int:
+        return -(-size // self.ranks)
+
+    def placement(self, shape: Sequence[int], bits: int, partitions: int = 1) -> Placement:
+        return place(torch.empty(shape, device="meta"), self.moments, bits, partitions)
+
+    def group_size(self, setup: SetUp) -> int:
+        """The format's own if it divides every layer, and under FSDP2 every shard."""
+        sizes = []
+        for shape, _, dim in self.model.weights:
+            if dim is not None:
+                is_cut = dim == 0 and setup.engine == "fsdp2"
+                sizes += [shape[dim], self.share(shape[dim]) if is_cut else 0]
+        return math.gcd(DEFAULT_GROUP_SIZE, *sizes)
+
+    def frozen(self, setup: SetUp) -> list[tuple[Weight, Packing | None]]:
+        """Under LoRA, every weight of the model, with its packing if it is quantized."""
+        if not (format := setup.frozen):
+            return []
+        size = self.group_size(setup)
+
+        def packing(shape: tuple[int, ...], dim: int) -> Packing:
+            return packing_for(format, shape, torch.bfloat16, input_dim=dim, group_size=size)
+
+        return [
+            (weight, None if weight.input_dim is None else packing(weight.shape, weight.input_dim))
+            for weight in self.model.weights
+        ]
+
+    def optimizer_block(self, setup: SetUp) -> dict[str, Any]:
+        settings = {"lr": 2e-4 if setup.frozen else 2e-5, "bits": setup.bits}
+        settings |= {"amsgrad": True} if self.amsgrad else {}
+        return {"type": f"DSQuant{self.optimizer}", "params": settings}
+
+    def weights_block(self, setup: SetUp) -> dict[str, Any]:
+        return {"format": setup.frozen, "group_size": self.group_size(setup)}
+
+    def lora_block(self) -> dict[str, Any]:
+        return {"rank": self.lora_rank, "alpha": 2 * self.lora_rank}
+
+
+def frozen_bytes(weight: Weight, packing: Packing | None) -> int:
+    return packing.nbytes if packing else BF16 * weight.numel

@@ -1,0 +1,26 @@
+"""Save a model with quantized weights, reading it one tensor at a time."""
+
+import argparse
+from pathlib import Path
+
+from dsquant.cli.arguments import add_model_arguments, as_options, at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, "int4 (the default), int8, mxfp4 or nvfp4")
+    add = parser.add_argument
+    add("--output", type=Path, required=True, metavar="DIR", help="a folder that holds no model")
+    add("--config", type=Path, metavar="YAML", help="the weights' settings; arguments replace them")
+    add("--include", nargs="+", metavar="PATTERN", help="default: all linear layers but the head")
+    add("--exclude", nargs="+", metavar="PATTERN", help="layers to leave as they are")
+    add("--observer", choices=("minmax", "mse"), help="default: minmax, or mse with --data")
+    add = parser.add_argument_group("calibration").add_argument
+    add("--data", type=Path, help="a text or JSON Lines file like what the model will read")
+    add("--field", default="text", help="the field of a JSON line that holds the text (text)")
+    add("--tokens", type=at_least(1), default=4096, metavar="N", help="how many to run (4096)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from dsquant.cli.quantize import command  # takes seconds, which --help should not
+
+    command.run(as_options(command.Options, arguments))

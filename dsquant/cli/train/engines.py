@@ -1,0 +1,118 @@
+"""The engine that the command line chooses. Each is imported only once it is chosen."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+
+from dsquant.errors import ConfigError
+from dsquant.hf import lora, models
+from dsquant.hf.loading import Place
+from dsquant.weights.settings import WeightSettings
+
+_FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line; see `dsquant train --help`."""
+
+    deepspeed_config: Path | None
+    config: Path | None
+    model: str | None
+    data: Path | None
+    field: str
+    steps: int
+    output: Path | None
+    resume: bool
+    save_every: int
+    sequence_length: int
+    lr: float | None
+    bits: int | None
+    seed: int
+
+
+class Trainer(Protocol):
+    """An engine, as the recipe sees it. Every rank calls every method."""
+
+    SET_BY: ClassVar[dict[str, str]]  # the config's keys behind settings of other names
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    device: torch.device
+    micro_batch_size: int
+    accumulation_steps: int
+    fixed_settings: dict[str, Any]  # which a resumed run must keep
+
+    def step(self, loss_of: Callable[[int], torch.Tensor]) -> bool:
+        """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n.
+
+        False, on every rank, if the gradients were not finite and nothing was updated.
+        """
+
+    def local_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's part of each trained parameter, where it lies."""
+
+    def trainable_weights(self) -> dict[str, torch.Tensor]:
+        """Whole copies on the CPU, under their names in the model that the trainer was given."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+class Engine(NamedTuple):
+    name: str
+    start_ranks: Callable[[bool], None]
+    trainer: Callable[[torch.nn.Module], Trainer]
+    lora: lora.LoraSettings | None
+    weights: WeightSettings | None
+    # Under LoRA, once the ranks run: the frozen model's dtype, and where its parameters go.
+    destination: Callable[[], tuple[torch.dtype, Place | None]]
+
+
+def choose(options: Options) -> Engine:
+    engine = _pytorch(options.config, options) if options.config else _deepspeed(options)
+    if engine.weights and not engine.lora:
+        raise ConfigError(
+            f"{options.config or options.deepspeed_config}: quantized weights are frozen, so "
+            'there would be nothing to train. Add a "lora" block.'
+        )
+    return engine
+
+
+def _pytorch(path: Path, options: Options) -> Engine:
+    from dsquant.cli.train import fsdp_engine, fsdp_settings
+
+    config = fsdp_settings.read_config(path, options.lr, options.bits)
+    return Engine(
+        "PyTorch",
+        lambda share_gpu: fsdp_engine.start_ranks(config, share_gpu),
+        lambda model: fsdp_engine.FSDPTrainer(model, models.blocks(model), config),
+        None if config.lora is None else lora.read_settings(config.lora, f"{path}: lora"),
+        config.weights,
+        lambda: (fsdp_engine.DTYPES[config.precision] or torch.float32, None),
+    )
+
+
+def _deepspeed(options: Options) -> Engine:
+    from dsquant.cli.train import deepspeed_engine
+    from dsquant.deepspeed.config import block, settings
+
+    path = options.deepspeed_config
+    config = settings.for_training(
+        settings.read(path) if path else settings.DEFAULT,
+        lr=options.lr,
+        bits=options.bits,
+        auto_lr=_FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR,
+        steps=options.steps,
+    )
+    return Engine(
+        "DeepSpeed",
+        deepspeed_engine.start_ranks,
+        lambda model: deepspeed_engine.DeepSpeedTrainer(model, config),
+        lora.read_settings(config["lora"], f"{path}: lora") if "lora" in config else None,
+        block.read_weights(config),
+        lambda: deepspeed_engine.destination(config),
+    )

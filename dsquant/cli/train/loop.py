@@ -1,0 +1,268 @@
+"""Train a causal language model on text."""
+
+import contextlib
+import functools
+import math
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from dsquant import kernels, memory_report
+from dsquant.cli import data, ranks
+from dsquant.cli.train import checkpoints, engines, frozen
+from dsquant.cli.train.engines import Options, Trainer
+from dsquant.cli.train.run_folder import RunFolder
+from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.hf import lora, models
+from dsquant.kernels.noise import digest
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.memory import format_bytes
+from dsquant.optim.state.placement import local
+
+_ADAPTER = "adapter"
+
+
+def run(options: Options) -> None:
+    if options.resume and options.output is None:
+        raise ConfigError("--resume needs the --output folder of the run")
+    engine = engines.choose(options)
+    documents = (
+        data.read_documents(options.data, options.field)
+        if options.data
+        else data.python_documentation()
+    )
+    ranks.prepare_environment()
+    engine.start_ranks(ranks.share_gpu())
+    with contextlib.ExitStack() as held:
+        folder = ranks.on_first_rank(lambda: RunFolder.claim(options.output, options.resume, held))
+        ranks.require_shared(folder.path)
+        _set_up(options, engine, documents, folder).train()
+
+
+def _set_up(
+    options: Options, engine: engines.Engine, documents: list[str], folder: RunFolder
+) -> "Run":
+    torch.manual_seed(options.seed)
+    length = options.sequence_length
+    engine = _with_codes_stated(engine, folder if options.resume else None)
+    base = frozen.Base(engine) if engine.lora else None
+    if base:
+        model = base.with_adapters(options.model, length)
+    elif options.model:
+        model = models.pretrained(options.model, length)
+    else:
+        model = models.small_llama(length)
+    corpus = data.Corpus(model.tokenize(documents), length, options.seed)
+    named = model.module.named_parameters()
+    shapes = {name: list(param.shape) for name, param in named if param.requires_grad or not base}
+    parameters = sum(map(math.prod, shapes.values()))
+    _say(
+        f"Training {'adapters for ' if base else ''}{options.model or 'a small Llama'} "
+        f"({parameters:,} parameters) on "
+        f"{options.data or 'the Python language reference'}, with {dist.get_world_size()} rank(s)"
+    )
+    trainer = engine.trainer(model.module)
+    settings = _fixed_settings(options, trainer, corpus) | (base.fixed_settings() if base else {})
+    identity = checkpoints.Identity(engine.name, shapes, settings)
+    return Run(options, trainer, corpus, folder, identity, model.module if base else None)
+
+
+def _with_codes_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
+    """A resume quantizes the frozen weights again, and must choose the INT8 codes that it had."""
+    weights = engine.weights
+    if not weights or weights.format != "int8" or "deepspeed_codes" in weights.model_dump():
+        return engine
+    stated = {"deepspeed_codes": resumed is not None and checkpoints.has_deepspeed_codes(resumed)}
+    return engine._replace(weights=weights.model_copy(update=stated))
+
+
+def _batch_size(trainer: Trainer) -> int:
+    return trainer.micro_batch_size * trainer.accumulation_steps * dist.get_world_size()
+
+
+def _fixed_settings(options: Options, trainer: Trainer, corpus: data.Corpus) -> dict[str, Any]:
+    # A checkpoint brings the optimizer's settings back, and would overrule an edited config.
+    optimizer = {f"optimizer.params.{k}": v for k, v in trainer.optimizer.defaults.items()}
+    optimizer.pop("optimizer.params.bits", None)
+    if isinstance(trainer.optimizer, QuantizedOptimizer):
+        optimizer.setdefault("optimizer.params.master_bits", 16)
+        optimizer.setdefault("optimizer.params.amsgrad", False)
+        optimizer["optimizer.params.min_8bit_size"] = trainer.optimizer._options.min_8bit_size
+    return {
+        "--sequence-length": options.sequence_length,
+        "--seed": options.seed,
+        "the tokens": corpus.fingerprint,
+        "the batch size": _batch_size(trainer),
+        **trainer.fixed_settings,
+        "optimizer.type": _update_rule(trainer.optimizer),
+        **optimizer,
+    }
+
+
+def _update_rule(optimizer: torch.optim.Optimizer) -> str:
+    """One name for all the classes that can continue each other's runs."""
+    name = re.sub(r"^(Paged|Fused|DeepSpeedCPU)|\d+bit$", "", type(optimizer).__name__)
+    if name not in ("Adam", "AdamW"):
+        return name
+    is_decoupled = optimizer.defaults.get("decoupled_weight_decay")
+    return "AdamW" if getattr(optimizer, "adam_w_mode", is_decoupled) else "Adam"
+
+
+def _say(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, flush=True)
+
+
+class Run:
+    def __init__(
+        self,
+        options: Options,
+        trainer: Trainer,
+        corpus: data.Corpus,
+        folder: RunFolder,
+        identity: checkpoints.Identity,
+        adapted: torch.nn.Module | None,
+    ) -> None:
+        """`adapted` is peft's model, under LoRA."""
+        self.options, self.trainer, self.corpus, self.folder = options, trainer, corpus, folder
+        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.batch_size, self.identity, self.adapted = _batch_size(trainer), identity, adapted
+
+    def train(self) -> None:
+        options = self.options
+        start = self._resume() if options.resume else 0
+        loss_before, seconds = self._held_out_loss(), []
+        tokens_per_step = self.batch_size * options.sequence_length
+        steps = range(start + 1, options.steps + 1)
+        progress = tqdm(
+            steps,
+            initial=start,
+            total=options.steps,
+            unit="step",
+            mininterval=1,
+            disable=self.rank > 0,
+        )
+        for step in progress:
+            began, lr = time.perf_counter(), float(self.trainer.optimizer.param_groups[0]["lr"])
+            loss, applied = self._step(step)
+            seconds.append(time.perf_counter() - began)
+            if not math.isfinite(loss):
+                raise DSQuantError(f"the loss is {loss} at step {step}; try a lower --lr")
+            progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
+            record["seconds"] = round(seconds[-1], 4)
+            if not applied:
+                record["skipped"] = True
+                _say(f"Step {step} was skipped: its gradients are not finite")
+            ranks.on_first_rank(functools.partial(self.folder.log, record))
+            if step % options.save_every == 0 or step == options.steps:
+                if name := self._first_not_finite():
+                    raise DSQuantError(
+                        f"{name} is not finite after step {step}, so nothing was saved. Earlier "
+                        "checkpoints are unchanged; try a lower --lr."
+                    )
+                checkpoints.save(self.folder, step, self.identity, self._save)
+        if self.adapted is not None:
+            ranks.on_first_rank(lambda: self.folder.copy_from_newest(_ADAPTER))
+        timed = seconds[1:] or seconds  # the first step compiles
+        self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
+
+    def _first_not_finite(self) -> str | None:
+        """The name of such a weight, on whichever rank it is."""
+
+        def search() -> str | None:
+            for name, weight in self.trainer.local_weights():
+                if weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+                    return name
+            return None
+
+        return next(filter(None, ranks.on_every_rank(search)), None)
+
+    def _save(self, folder: Path) -> None:
+        self.trainer.save(folder)
+        if self.adapted is not None:
+            weights = self.trainer.trainable_weights()
+            ranks.on_first_rank(
+                lambda: lora.save_adapters(self.adapted, weights, folder / _ADAPTER)
+            )
+
+    def _step(self, step: int) -> tuple[float, bool]:
+        trainer, size, losses = self.trainer, self.trainer.micro_batch_size, []
+        torch.manual_seed(digest(self.options.seed, step, self.rank))  # dropout resumes exactly
+
+        def loss_of(micro_step: int) -> torch.Tensor:
+            position = (step - 1) * self.batch_size + (micro_step * self.ranks + self.rank) * size
+            tokens = self.corpus.batch(position, size).to(trainer.device)
+            loss = models.next_token_loss(trainer.model, tokens)
+            losses.append(loss.detach().float())
+            return loss
+
+        trainer.model.train()
+        applied = trainer.step(loss_of)
+        (summed,) = ranks.total(torch.stack(losses).mean().item(), device=trainer.device)
+        return summed / self.ranks, applied
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        trainer, summed = self.trainer, 0.0
+        trainer.model.eval()
+        batches = self.corpus.held_out.split(trainer.micro_batch_size)
+        for first in range(0, len(batches), self.ranks):
+            # A sharded model needs every rank in every pass, so spare ranks repeat a batch.
+            counts = first + self.rank < len(batches)
+            tokens = batches[first + self.rank * counts].to(trainer.device)
+            summed += models.next_token_loss(trainer.model, tokens).item() * len(tokens) * counts
+        return ranks.total(summed, device=trainer.device)[0] / len(self.corpus.held_out)
+
+    def _resume(self) -> int:
+        checkpoint, step = checkpoints.newest(self.folder, self.identity, self.trainer.SET_BY)
+        if step > self.options.steps:
+            raise ConfigError(
+                f"--steps {self.options.steps} is the total, and {checkpoint} is past it"
+            )
+        ranks.on_every_rank(lambda: self.trainer.load(checkpoint))
+        if name := self._first_not_finite():
+            raise CheckpointError(
+                f"{name} is not finite in {checkpoint}. To resume from an earlier checkpoint, "
+                "move that one away."
+            )
+        ranks.on_first_rank(lambda: self.folder.forget_metrics_after(step))
+        _say(f"Resumed from {checkpoint}")
+        return step
+
+    def _report(self, loss_before: float, tokens_per_second: float) -> None:
+        loss, optimizer = self._held_out_loss(), self.trainer.optimizer
+        if not math.isfinite(loss):
+            raise DSQuantError(f"the held-out loss is {loss} at the end; try a lower --lr")
+        here = memory_report(optimizer)
+        state, float32, parameters = ranks.total(
+            here.state, here.float32_state, here.parameters, device=self.trainer.device
+        )
+        backend = None
+        if isinstance(optimizer, QuantizedOptimizer) and optimizer.state:
+            backend = kernels.backend_for(local(next(iter(optimizer.state))).device).NAME
+        summary = {
+            "steps": self.options.steps,
+            "held_out_loss": loss,
+            "held_out_loss_before": loss_before,
+            "tokens_per_second": tokens_per_second,
+            "state_bytes": int(state),
+            "float32_state_bytes": int(float32),
+            "state_bytes_per_parameter": state / max(parameters, 1),
+            "backend": backend,
+        }
+        ranks.on_first_rank(lambda: self.folder.write_summary(summary))
+        _say(
+            f"Held-out loss    {loss:.4f} (was {loss_before:.4f})\n"
+            f"Throughput       {tokens_per_second:,.0f} tokens per second\n"
+            f"Optimizer state  {format_bytes(state)} on all ranks\n"
+            f"Memory saved     {format_bytes(float32 - state)} of fp32's {format_bytes(float32)}\n"
+            f"Output           {self.folder.path}"
+        )
+        if self.adapted is not None:
+            _say(f"Adapters         {self.folder.path / _ADAPTER}")

@@ -1,0 +1,81 @@
+"""The optimizers' settings, which constructors, groups, JSON and YAML share."""
+
+from typing import Annotated, Self
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field
+
+from dsquant.config.validation import Beta, Bits, Integer, MasterBits, NonNegative, Real, Steps
+
+SMALLEST_QUANTIZED = 4096
+
+
+class OptimizerSettings(BaseModel):
+    """One parameter group. Defaults are in the optimizers' signatures."""
+
+    model_config = ConfigDict(frozen=True)
+
+    lr: NonNegative
+    weight_decay: NonNegative
+    bits: Bits
+    seed: Integer
+    maximize: bool
+    master_bits: MasterBits = 16
+
+    @property
+    def grad_sign(self) -> float:
+        return -1.0 if self.maximize else 1.0
+
+
+class OptimizerOptions(BaseModel):
+    """What holds for a whole optimizer. No state dict stores it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    paged: bool = False
+    gradient_release: bool = False
+    min_8bit_size: Annotated[Integer, Field(ge=0)] = SMALLEST_QUANTIZED
+
+
+class AdamSettings(OptimizerSettings):
+    betas: tuple[Beta, Beta]
+    eps: NonNegative
+    decoupled_weight_decay: bool
+    amsgrad: bool = False
+
+
+class AdEMAMixSettings(OptimizerSettings):
+    betas: tuple[Beta, Beta, Beta]
+    eps: NonNegative
+    alpha: NonNegative
+    t_alpha: Steps | None
+    t_beta3: Steps | None
+
+    @pydantic.model_validator(mode="after")
+    def _schedule_has_logarithms(self) -> Self:
+        if self.t_beta3 is not None and 0 in (self.betas[0], self.betas[2]):
+            raise ValueError("t_beta3 needs the first and the third of betas to be above 0")
+        return self
+
+
+class GroupPatterns(BaseModel):
+    """A config's "groups": the arguments of `parameter_groups`."""
+
+    float32: str | list[str] = []
+    no_decay: str | list[str] = []
+
+
+class LionSettings(OptimizerSettings):
+    betas: tuple[Beta, Beta]
+
+
+class SGDSettings(OptimizerSettings):
+    momentum: NonNegative
+    dampening: Real
+    nesterov: bool
+
+    @pydantic.model_validator(mode="after")
+    def _nesterov_has_momentum(self) -> Self:
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise ValueError("nesterov needs a momentum above 0 and no dampening")
+        return self

@@ -1,0 +1,66 @@
+"""A config as plain data, from a mapping, a file or base64."""
+
+import base64
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dsquant.config import syntax
+from dsquant.errors import ConfigError
+from dsquant.utils.text import decode, read_bytes
+
+_IS_YAML = {".yaml": True, ".yml": True, ".json": False, ".jsonc": False, ".hjson": False}
+
+
+def read_config(
+    source: str | os.PathLike[str] | Mapping[str, Any], *, yaml_by_default: bool = False
+) -> dict[str, Any]:
+    """The settings in a mapping, a JSON or YAML file, or base64 of JSON, as a copy of their own.
+
+    `yaml_by_default` is for a file whose suffix says neither.
+    """
+    values: Any = source
+    where = "the config"
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if raw := _from_base64(os.fspath(source)):
+            where, is_yaml = "the base64 config", False
+        else:
+            raw = read_bytes(path, syntax.MOST_BYTES + 1)
+            where, is_yaml = str(path), _IS_YAML.get(path.suffix.lower(), yaml_by_default)
+        if len(raw) > syntax.MOST_BYTES:
+            raise syntax.too_large(where)
+        text = decode(raw, where)
+        values = (syntax.from_yaml if is_yaml else syntax.from_json)(text, where)
+        if not values and "{" not in text:  # hjson takes an empty file for an empty object
+            values = None
+    if not isinstance(values, Mapping):
+        raise ConfigError(f"{where} should hold keys and values")
+    syntax.require_within_limits(values, where)
+    return {key: _copied(value) for key, value in values.items()}
+
+
+def _from_base64(text: str) -> bytes | None:
+    """As in DeepSpeed, a file of that name comes first."""
+    try:
+        raw = base64.b64decode(text.strip(), altchars=b"-_", validate=True)
+        return raw if "{" in raw.decode() and not os.path.exists(text) else None
+    except ValueError:
+        return None
+
+
+def _copied(value: Any) -> Any:
+    """Unlike deepcopy's, in this copy a change to what a YAML alias repeats stays in one place."""
+    if isinstance(value, Mapping):
+        return {key: _copied(inner) for key, inner in value.items()}
+    return [_copied(inner) for inner in value] if isinstance(value, list) else value
+
+
+def without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the values that are "auto", which Trainer or accelerate would fill in."""
+    return {
+        key: without_auto(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if not (isinstance(value, str) and value == "auto")
+    }

@@ -1,0 +1,1 @@
+"""Saving and loading an engine's checkpoints."""

@@ -1,0 +1,238 @@
+"""`save_checkpoint` and `load_checkpoint` succeed on all ranks, or fail on all with one message.
+
+DeepSpeed meets a bad file on that file's rank alone, halfway through the load, and leaves the
+others waiting. So each rank first checks the files that it will read, and no others.
+"""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dsquant.checkpoint import integrity
+from dsquant.deepspeed import compat
+from dsquant.deepspeed.checkpoints import checkpoint_files, layout_check, stamps
+from dsquant.deepspeed.nvme import copied_swap_folder, swapped_checkpoints
+from dsquant.deepspeed.nvme.optimizer_offload import swapper_of
+from dsquant.deepspeed.optimizer import parking
+from dsquant.deepspeed.patching import Method
+from dsquant.deepspeed.weights import preparing
+from dsquant.errors import CheckpointError
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.utils.ranks import failing_together, gather_objects
+
+_WITH_MANIFESTS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@functools.cache
+def install() -> None:
+    compat.wrap("load", _load)
+    compat.wrap("save", _save)
+    compat.wrap("zero_file_names", _zero_file_names)
+
+
+def join(engine: Any) -> None:
+    """For the recipe, whose optimizer may be DeepSpeed's, and which has checksums of its own."""
+    _WITH_MANIFESTS.add(engine)
+
+
+def _takes_part(engine: Any) -> bool:
+    is_ours = isinstance(engine.basic_optimizer, QuantizedOptimizer)
+    return is_ours or engine in _WITH_MANIFESTS or preparing.has_packed(engine.module)
+
+
+def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    parking.before_save(engine)
+    if not _takes_part(engine):
+        return original(engine, *args, **kwargs)
+    if swapper := swapper_of(engine.optimizer):
+        with failing_together():
+            swapper.require_whole()
+    with swapped_checkpoints.files_of(engine), stamps.stamping(engine):
+        return original(engine, *args, **kwargs)
+
+
+def _load(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    parking.before_load(engine)
+    call = inspect.signature(original).bind(engine, *args, **kwargs)
+    call.apply_defaults()
+    options, swapper = call.arguments, swapper_of(engine.optimizer)
+    if _takes_part(engine) and not checkpoint_files.is_resharded(engine):
+        options["tag"] = _agree_on_tag(engine, Path(options["load_dir"]), options["tag"])
+        if options["tag"] is not None:
+            _agree_on_files(engine, Path(options["load_dir"], str(options["tag"])), options)
+    if swapper:
+        with failing_together():
+            swapper.require_intact()
+    try:
+        with swapped_checkpoints.files_of(engine) if swapper else contextlib.nullcontext():
+            path, client_state = original(*call.args, **call.kwargs)
+    except CheckpointError as error:
+        compat.recover_from_failed_load(engine)
+        raise CheckpointError(
+            f"cannot resume from {options['load_dir']} on rank {engine.global_rank}: {error}. "
+            "DeepSpeed may have replaced the model's weights already, so load a checkpoint again "
+            "before training."
+        ) from error
+    if client_state:
+        client_state.pop(stamps.KEY, None)
+    return path, client_state
+
+
+def _zero_file_names(original: Method, engine: Any, load_dir: Any, tag: Any, bf16: bool) -> Any:
+    """Each rank would look for every rank's file, which node-local storage does not have."""
+    is_rigid = engine.loaded_checkpoint_dp_world_size == engine.seq_dp_world_size
+    if _takes_part(engine) and is_rigid and not checkpoint_files.is_resharded(engine):
+        return checkpoint_files.zero_file_names(engine, load_dir, tag, bf16)
+    return original(engine, load_dir, tag, bf16)
+
+
+def _agree_on_tag(engine: Any, load_dir: Path, tag: Any) -> Any:
+    """Only rank 0 writes `latest`, so on node-local storage the other nodes have none."""
+    if tag is not None:
+        return tag
+    with failing_together():
+        try:
+            tag = (load_dir / "latest").read_text(encoding="utf-8", errors="replace").strip()
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            raise CheckpointError(f"cannot read {load_dir / 'latest'}: {error.strerror}") from error
+    tags = gather_objects(tag, near=engine.device)
+    for rank, other in enumerate(tags):
+        if other not in (None, tags[0]):
+            raise CheckpointError(
+                f"{load_dir / 'latest'} names {other!r} on rank {rank}, and "
+                f"{tags[0] or 'nothing'!r} on rank 0. Pass the tag to load. Nothing was loaded."
+            )
+    return tags[0]
+
+
+class _Origin(NamedTuple):
+    """What shows which save a file is of."""
+
+    path: Path
+    save_id: str | None
+    counter: str  # "global_steps" in a model's file, "step" in an optimizer's
+    steps: int
+
+
+def _agree_on_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> None:
+    own: list[_Origin] | str
+    try:
+        own = _check_own_files(engine, folder, options)
+    except CheckpointError as error:
+        own = str(error)
+    except Exception as error:  # a file that is no checkpoint's can make the reading raise anything
+        own = f"{folder} is not a checkpoint that DeepSpeed saved ({error!r})"
+    reports = gather_objects(own, near=engine.device)
+    for rank, report in enumerate(reports):
+        if isinstance(report, str):
+            raise CheckpointError(f"{report}. Nothing was loaded (checked on rank {rank}).")
+    origins = [origin for report in reports for origin in report]
+    first_with: dict[str, _Origin] = {}
+    for origin in origins:
+        alike = first_with.setdefault(origin.counter, origin)
+        if origin.save_id != origins[0].save_id:
+            alike = origins[0]
+        elif origin.save_id or origin.steps == alike.steps:
+            continue
+        raise CheckpointError(
+            f"{origin.path} is of another save than {alike.path}. Nothing was loaded."
+        )
+
+
+def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> list[_Origin]:
+    stage, module_only = int(engine.zero_optimization_stage()), options["load_module_only"]
+    has_optimizer = engine.basic_optimizer is not None
+    loads_state = has_optimizer and options["load_optimizer_states"] and not module_only
+
+    def refuse(problem: str | None) -> None:
+        if problem:
+            raise CheckpointError(f"{folder} {problem}")
+
+    path = checkpoint_files.model_file(engine, folder)
+    other_stage, other_name = (2, "") if stage == 3 else (3, "zero_pp_rank_0_")
+    other_path = folder / f"{other_name}mp_rank_00_model_states.pt"
+    if not path.exists() and other_path.exists():
+        other = _read(engine, other_path)
+        other_stage *= bool(other["param_shapes"])
+        refuse(layout_check.other_partitioning(engine, other_stage, other["dp_world_size"]))
+    model = _read(engine, path, per_rank=stage == 3)
+    if module_only and stage < 3:  # for which DeepSpeed takes a file that has little else
+        model = {"global_steps": 0, "ds_config": {}, "optimizer": None, **model}
+    origins = [_Origin(path, stamps.of(model).get("id"), "global_steps", model["global_steps"])]
+    for path in checkpoint_files.expert_files(engine, folder, loads_state):
+        _require_sound(engine, path)
+
+    reads_partitions = stage == 3 or (stage and has_optimizer and not module_only)
+    is_elastic = stage < 3 and not loads_state and _is_elastic(model["ds_config"])
+    if (reads_partitions and not is_elastic) or loads_state:
+        saved_stage = 3 if stage == 3 else 2 * bool(model["param_shapes"])
+        refuse(layout_check.other_partitioning(engine, saved_stage, model["dp_world_size"]))
+    optimizer = model["optimizer"] or {}
+    if loads_state and not stage:
+        refuse(layout_check.other_groups(engine, model))
+    elif reads_partitions and has_optimizer and not is_elastic:
+        path = checkpoint_files.zero_file(engine, folder)
+        content = _read(engine, path, per_rank=True)
+        optimizer = content["optimizer_state_dict"]
+        refuse(layout_check.other_partitions(engine, model, optimizer))
+        steps = [int(state["step"]) for state in _states(optimizer) if "step" in state]
+        origins.append(_Origin(path, stamps.of(content).get("id"), "step", max(steps, default=0)))
+    refuse(_other_optimizer(engine, folder, optimizer if loads_state else {}))
+    return origins
+
+
+def _is_elastic(config: Mapping[str, Any]) -> bool:
+    """DeepSpeed repartitions the master weights of such a checkpoint."""
+    zero = config.get("zero_optimization")
+    return isinstance(zero, Mapping) and bool(zero.get("elastic_checkpoint"))
+
+
+def _states(saved: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Each master tensor's, from the state dict of an optimizer or of DeepSpeed's wrapper."""
+    inner = saved.get("base_optimizer_state") or saved.get("optimizer_state_dict") or saved
+    return list(inner.get("state", {}).values()) if isinstance(inner, Mapping) else []
+
+
+def _other_optimizer(engine: Any, folder: Path, saved: Mapping[str, Any]) -> str | None:
+    if not isinstance(engine.basic_optimizer, QuantizedOptimizer):
+        if any(isinstance(value, Mapping) for state in _states(saved) for value in state.values()):
+            return (
+                f"holds quantized state, which {type(engine.basic_optimizer).__name__} cannot "
+                "load. Restore optimizer.type and dsquant.optimizer, or run `dsquant convert "
+                "--optimizer torch`"
+            )
+    elif (folder / copied_swap_folder.NAME).is_dir() and not swapper_of(engine.optimizer):
+        return (
+            f"is of DeepSpeed's own optimizer, and its {copied_swap_folder.NAME} holds the swap "
+            'files. Resume from it with offload_optimizer.device "nvme"; what that job saves loads '
+            "anywhere"
+        )
+    return None
+
+
+def _require_sound(engine: Any, path: Path) -> None:
+    if not path.is_file():
+        raise CheckpointError(f"{path} is missing")
+    if damage := integrity.damage_in(path, tensors=engine not in _WITH_MANIFESTS):
+        raise CheckpointError(damage)
+
+
+def _read(engine: Any, path: Path, per_rank: bool = False) -> Any:
+    """The file's content, with its tensors left on disk."""
+    _require_sound(engine, path)
+    try:
+        content = swapped_checkpoints.mapped(str(path), "cpu")
+    except Exception as error:  # the legacy format has no checksums, and may raise anything
+        raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
+    stamp = stamps.of(content)
+    if stamp.get("version", 0) > stamps.VERSION:
+        raise CheckpointError(f"{path} is of a newer format. Upgrade dsquant")
+    if per_rank and stamp.get("rank", engine.global_rank) != engine.global_rank:
+        raise CheckpointError(f"{path} holds what rank {stamp['rank']} saved")
+    return content

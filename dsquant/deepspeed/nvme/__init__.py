@@ -1,0 +1,1 @@
+"""Quantized state and weights in DeepSpeed's swappers."""

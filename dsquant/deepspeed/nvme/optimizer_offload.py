@@ -1,0 +1,175 @@
+"""ZeRO stage 3 with a dsquant optimizer on NVMe: its swapper, its accessors and its state dict.
+
+The state dict is that of any other stage 3 job. DeepSpeed's own way is to copy the swap folder,
+which leaves out step counts, the loss scale and the sub-groups that are too small to swap.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero import stage3
+
+from dsquant.deepspeed.nvme import optimizer_swappers
+from dsquant.deepspeed.nvme.optimizer_swappers import QuantizedSwapper
+from dsquant.deepspeed.patching import Method, route
+from dsquant.errors import CheckpointError
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.utils.ranks import failing_together
+
+MASTERS = "fp32_flat_groups"
+
+
+def swapper_of(zero: Any) -> QuantizedSwapper | None:
+    swapper = getattr(zero, "optimizer_swapper", None)
+    return swapper if isinstance(swapper, QuantizedSwapper) else None
+
+
+def install() -> None:
+    _substitute("PartitionedOptimizerSwapper", optimizer_swappers.Partitioned)
+    _substitute("PipelinedOptimizerSwapper", optimizer_swappers.Pipelined)
+    _wrap("_create_fp32_partitions", _create_masters)
+    _wrap("step", _step)
+    _wrap("_post_step", _agree_first)
+    _wrap("get_full_hp_param", _get_whole)
+    _wrap("get_fp32_grad_for_param", _get_whole)
+    _wrap("_fp32_state_allgather", _agree_first)
+    _wrap("_get_fp32_opt_state_partition", _get_partition)
+    _wrap("_get_fp32_grad_state_partition", _get_partition)
+    _wrap("_optimizer_states_and_gradient_swap_out", _swap_out)
+    _wrap("_rigid_state_dict", _state_dict)
+    _wrap("_rigid_load_state_dict", _load_state_dict, when=_swaps_anything)
+
+
+def _substitute(name: str, ours: type[QuantizedSwapper]) -> None:
+    def make(theirs: Method, **arguments: Any) -> Any:
+        quantized = isinstance(arguments["optimizer"], QuantizedOptimizer)
+        return (ours if quantized else theirs)(**arguments)
+
+    route(stage3, name, make)
+
+
+def _wrap(name: str, wrapper: Method, when: Callable[[Any], Any] = swapper_of) -> None:
+    def method(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
+        if when(zero):
+            return wrapper(original, zero, *args, **kwargs)
+        return original(zero, *args, **kwargs)
+
+    route(stage3.DeepSpeedZeroOptimizer_Stage3, name, method)
+
+
+def _swaps_anything(zero: Any) -> bool:
+    """DeepSpeed's loader also fails on weights that are on NVMe without their optimizer."""
+    swaps = zero.swap_optimizer or zero.params_in_nvme_and_cpu
+    return bool(swaps) and isinstance(zero.optimizer, QuantizedOptimizer)
+
+
+def _create_masters(original: Method, zero: Any, **kwargs: Any) -> None:
+    with failing_together():
+        original(zero, **kwargs)
+
+
+def _step(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
+    with zero.optimizer_swapper.stepping(zero.dp_process_group):
+        return original(zero, *args, **kwargs)
+
+
+def _get_whole(original: Method, zero: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
+    """A rank that cannot read its part would leave the others waiting in the all-gather."""
+    if not param.requires_grad:  # for which there is none
+        return original(zero, param, *args, **kwargs)
+    with zero.optimizer_swapper.agreeing(param.ds_process_group):
+        return original(zero, param, *args, **kwargs)
+
+
+def _agree_first(original: Method, zero: Any, *args: Any) -> Any:
+    """For the methods that make the first collective after the swap files were used."""
+    zero.optimizer_swapper.agree()
+    return original(zero, *args)
+
+
+def _get_partition(
+    original: Method, zero: Any, param: Any, release_swap_buffers: bool, **kwargs: Any
+) -> tuple[torch.Tensor, int]:
+    """The getters would return a view of a buffer that the next sub-group overwrites."""
+    part, sub_group = original(zero, param, release_swap_buffers, **kwargs)
+    return part.detach().clone() if release_swap_buffers else part, sub_group
+
+
+def _swap_out(original: Method, zero: Any, sub_group: int, timer_names: Any = None) -> None:
+    """Only the setters pass no timers. They would drop gradients and leave a write in flight."""
+    if timer_names is None:
+        zero._writeback_swap_state(sub_group, write_opt_state=True, write_gradients=False)
+    else:
+        original(zero, sub_group, timer_names)
+
+
+def _state_dict(original: Method, zero: Any) -> Any:
+    swapper = zero.optimizer_swapper
+    swapper.require_whole()
+    with contextlib.ExitStack() as stack:
+        for master in filter(swapper.holds, zero.fp32_partitioned_groups_flat):
+            stack.enter_context(swapper.mapped(master))
+        state_dict = original(zero)
+        return {**state_dict, MASTERS: [master.detach() for master in state_dict[MASTERS]]}
+
+
+def _load_state_dict(
+    original: Method,
+    zero: Any,
+    state_dict: Any,
+    load_optimizer_states: bool = True,
+    load_from_fp32_weights: bool = True,
+) -> None:
+    """One sub-group at a time, so that it takes no more memory than a step."""
+    sizes = [int(size) for size in zero.fp16_partitioned_groups_flat_numel]
+    saved_sizes = [values.numel() for values in state_dict[MASTERS]]
+    if saved_sizes != sizes:
+        raise CheckpointError(
+            f"the checkpoint has sub-groups of {saved_sizes} elements, and this job {sizes}; "
+            "`dsquant convert` fits a checkpoint to another sub_group_size"
+        )
+    if state_dict.get("ds_zero_partition_groups") not in (
+        None,
+        zero._zero3_partition_group_metadata(),
+    ):
+        raise CheckpointError("the checkpoint places its experts otherwise than this job")
+    for sub_group, values in enumerate(state_dict[MASTERS]):
+        with _replacing(zero, sub_group, values.detach()):
+            if load_optimizer_states:
+                _load_state(zero, sub_group, state_dict["optimizer_state_dict"])
+            if load_from_fp32_weights:
+                zero._reassign_or_swap_out_partitioned_parameters(sub_group)
+    if load_optimizer_states:
+        for key in ("loss_scaler", "dynamic_loss_scale", "overflow"):
+            setattr(zero, key, state_dict[key])
+    if not load_from_fp32_weights:
+        zero.refresh_fp32_params()
+
+
+@contextlib.contextmanager
+def _replacing(zero: Any, sub_group: int, values: torch.Tensor) -> Iterator[None]:
+    master = zero.fp32_partitioned_groups_flat[sub_group]
+    if zero._swappable_optimizer_subgroup(sub_group):
+        with zero.optimizer_swapper.replacing(master, values):
+            yield
+    else:
+        master.data.copy_(values)
+        yield
+
+
+def _load_state(zero: Any, sub_group: int, saved: Any) -> None:
+    optimizer, master = zero.optimizer, zero.fp32_partitioned_groups_flat[sub_group]
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    other_keys = {*keys[:sub_group], *keys[sub_group + 1 :]}
+    states = {key: state for key, state in saved["state"].items() if key not in other_keys}
+    before = dict(optimizer.state)
+    zero._set_fp32_optimizer_param_groups()
+    try:
+        optimizer.load_state_dict({**saved, "state": states})
+    finally:
+        zero._clear_fp32_optimizer_param_groups()
+    loaded = optimizer.state.pop(master, {})
+    optimizer.state.update(before)
+    optimizer.state[master] = loaded

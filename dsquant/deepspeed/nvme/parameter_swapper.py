@@ -1,0 +1,330 @@
+"""DeepSpeed's parameter swapper, with a folder of its own, checked I/O and enough buffers."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed import get_accelerator
+from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
+    AsyncPartitionedParameterSwapper,
+)
+from deepspeed.runtime.zero import partition_parameters
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+
+from dsquant.deepspeed.nvme import aio
+from dsquant.deepspeed.nvme.swap_folders import SwapFolder
+from dsquant.deepspeed.patching import Method, route
+from dsquant.errors import ConfigError, SwapError
+from dsquant.utils.heap import Recycler
+from dsquant.utils.ranks import failing_together
+
+_SMALLEST_BUFFER = 2**18  # elements
+_LOCK_LESS = "lower offload_param.buffer_size or buffer_count"
+_swappers: "weakref.WeakSet[ParameterSwapper]" = weakref.WeakSet()
+
+
+@functools.cache
+def install() -> None:
+    """This changes every job: zero.Init makes its swapper before any weight is known."""
+    partition_parameters.AsyncPartitionedParameterSwapper = ParameterSwapper
+    route(partition_parameters.Init, "_validate_remote_device", _check_path)
+    route(partition_parameters.Init, "_ensure_availability_of_partitioned_params", _read_together)
+    route(partition_parameters, "_no_gather_coalesced", _copy_out_of_buffers)
+    route(DeepSpeedZeroOptimizer_Stage3, "_configure_tensor_swapping", _swap_optimizer_apart)
+    route(DeepSpeedZeroOptimizer_Stage3, "_partitioned_params_swap_out", _drop_read_ahead)
+
+
+def is_swapped(param: Any) -> bool:
+    partition = getattr(param, "ds_tensor", None)
+    return partition is not None and bool(partition.final_location == "nvme")
+
+
+def is_in_our_swapper(param: Any) -> bool:
+    """A zero.Init that ran before dsquant joined has DeepSpeed's own."""
+    return is_swapped(param) and isinstance(param.nvme_swapper, ParameterSwapper)
+
+
+class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
+    """Without a `buffer_size` in the config, the buffers grow to fit, up to its default."""
+
+    def __init__(self, ds_config: Any, model_dtype: torch.dtype) -> None:
+        settings = ds_config.zero_config.offload_param
+        if settings.buffer_count < 1:
+            raise ConfigError("offload_param.buffer_count must be at least 1")
+        self._folder = SwapFolder(settings.nvme_path, "offload_param.nvme_path")
+        self._largest_buffer = int(settings.buffer_size)
+        self._sizes_itself = not (
+            "buffer_size" in settings.model_fields_set or ds_config.aio_config["use_gds"]
+        )
+        size = _SMALLEST_BUFFER if self._sizes_itself else self._largest_buffer
+        aio.load_op()
+        if not ds_config.aio_config["use_gds"]:
+            aio.require_lockable(size * settings.buffer_count * model_dtype.itemsize, _LOCK_LESS)
+        ours = settings.model_copy(update={"nvme_path": self._folder.path, "buffer_size": size})
+        zero_config = types.SimpleNamespace(offload_param=ours)
+        super().__init__(
+            types.SimpleNamespace(zero_config=zero_config, aio_config=ds_config.aio_config),
+            model_dtype,
+        )
+        self.aio_read_handle: Any = aio.CheckedHandle(self.aio_read_handle)
+        self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
+        self._free_pool = self._pool_finalizer()
+        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._read_error: SwapError | None = None
+        self.spares = Recycler()
+        _swappers.add(self)
+
+    @contextlib.contextmanager
+    def threshold_times(self, factor: float) -> Iterator[None]:
+        """Scale the size from which a partition is swapped."""
+        before: float = self.min_aio_bytes
+        self.min_aio_bytes: float = max(1, before * factor)
+        try:
+            yield
+        finally:
+            self.min_aio_bytes = before
+
+    def _pool_finalizer(self) -> Any:
+        handles = self.aio_read_handle, self.aio_write_handle
+        finalizer = weakref.finalize(self, _free, self.buffers, *handles)
+        finalizer.atexit = False  # another exit handler may still use the model
+        return finalizer
+
+    def _grow_pool(self, numel: int) -> None:
+        idle = len(self.available_buffer_ids) == self.param_buffer_count
+        if self._sizes_itself and idle and self.elements_per_buffer < numel:
+            total = self._io_aligned_numel(numel) * self.param_buffer_count
+            aio.require_lockable(total * self.swap_element_size, _LOCK_LESS)
+            get_accelerator().synchronize()
+            self._free_pool()
+            self.buffers = self.aio_read_handle.new_cpu_locked_tensor(total, self.invalid_buffer)
+            self._free_pool = self._pool_finalizer()
+            self.elements_per_buffer: int = numel
+            self.aligned_elements_per_buffer = self._io_aligned_numel(numel)
+
+    def require_room(self, numel: int, owner: str) -> None:
+        if not self._sizes_itself and numel > self._largest_buffer:
+            raise ConfigError(
+                f"offload_param.buffer_size is {self._largest_buffer}, and {owner} needs {numel} "
+                "elements on each rank. Raise it, or leave it out to have it fitted."
+            )
+
+    def get_buffer(self, param: Any, numel: int) -> torch.Tensor:
+        self._owners[param.ds_id] = param
+        if numel <= self._largest_buffer:
+            self._grow_pool(numel)
+        self.param_id_to_numel[param.ds_id] = numel
+        buffer = self._assign_buffer(param)
+        buffer[numel:].zero_()
+        return buffer[:numel]
+
+    def _assign_buffer(self, param: Any) -> torch.Tensor:
+        """One from the pool, or a spare: a parameter keeps its buffer while it is gathered."""
+        numel = self.param_id_to_numel[param.ds_id]
+        if self.available_buffer_ids and numel <= self.elements_per_buffer and not param.ds_persist:
+            _, (buffer,) = super()._allocate_and_return_buffers_for_swap_in([param])
+        else:
+            size = self._io_aligned_numel(numel)
+            if get_accelerator().device_name() != "cpu":
+                buffer = torch.empty(size, dtype=self.dtype, device="cpu", pin_memory=True)
+            else:  # the op then reads through a locked buffer of its own
+                buffer = self.spares.empty(size, self.dtype)
+                aio.require_lockable(buffer.nbytes, "lower stage3_max_reuse_distance")
+            self.param_id_to_swap_buffer[param.ds_id] = buffer
+        return buffer  # type: ignore[no-any-return]
+
+    def _allocate_and_return_buffers_for_swap_in(self, params: Sequence[Any]) -> Any:
+        buffers = [self._assign_buffer(param) for param in params]
+        sizes = [self.param_id_to_numel[param.ds_id] for param in params]
+        return [buffer[:size] for buffer, size in zip(buffers, sizes, strict=True)], buffers
+
+    def swap_in(
+        self, params: Sequence[Any], async_op: bool = True, swap_in_buffers: Any = None
+    ) -> None:
+        if swap_in_buffers is not None:
+            return super().swap_in(params, async_op, swap_in_buffers)  # type: ignore[no-any-return]
+        for param in params:  # those of another zero.Init have another swapper
+            param.nvme_swapper._start_read(param)
+        if not async_op:
+            self.synchronize_reads()
+
+    def _start_read(self, param: Any) -> None:
+        buffer = self._assign_buffer(param)
+        try:
+            self.aio_read_handle.async_pread(buffer, self.get_path(param), 0)
+        except SwapError as error:
+            # It counts as in flight, or this rank would choose other weights to gather ahead.
+            self._read_error = self._read_error or error
+        self._update_inflight_swap_in([param], [buffer], self.param_id_to_numel[param.ds_id])
+
+    def synchronize_reads(self) -> None:
+        try:
+            for swapper in [swapper for swapper in _swappers if swapper.pending_reads]:
+                if swapper._read_error:
+                    raise swapper._read_error
+                AsyncPartitionedParameterSwapper.synchronize_reads(swapper)
+        except SwapError:
+            for swapper in list(_swappers):
+                swapper._forget_reads()
+            raise
+
+    def _forget_reads(self) -> None:
+        """After an error no buffer is trusted, and the next use reads the files again."""
+        with contextlib.suppress(SwapError):
+            self.aio_read_handle.wait()
+        self.remove_partition_and_release_buffers(self.inflight_params)
+        self._read_error = None
+        self.inflight_params: list[Any] = []
+        self.inflight_swap_in_buffers: list[torch.Tensor] = []
+        self.inflight_numel = self.pending_reads = 0
+
+    def swap_out_and_release(self, params: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        try:
+            super().swap_out_and_release(params, *args, **kwargs)
+        except SwapError:
+            self.remove_partition_and_release_buffers(params)
+            self.swap_out_params: list[Any] = []
+            self.pending_writes = 0
+            for param in params:  # half new and half old, it would pass for whole
+                with contextlib.suppress(OSError):
+                    Path(self.get_path(param)).unlink()
+            raise
+
+    def remove_partition_and_release_buffers(self, params: Sequence[Any]) -> None:
+        for param in params:
+            if param.ds_status == partition_parameters.ZeroParamStatus.INFLIGHT:
+                continue  # DeepSpeed asks early for a persistent one, while the all-gather reads it
+            swapper = param.nvme_swapper
+            AsyncPartitionedParameterSwapper.remove_partition_and_release_buffers(swapper, [param])
+            swapper.param_id_to_swap_buffer.pop(param.ds_id, None)
+            swapper.available_params.discard(param.ds_id)
+
+    def reserve_available_buffers(self) -> Any:
+        """The optimizer's swapper borrows the pool, and expects the configured size."""
+        self._grow_pool(max(self._largest_buffer, *self.param_id_to_numel.values(), 0))
+        return super().reserve_available_buffers()
+
+    def mapped(self, param: Any) -> torch.Tensor:
+        """The partition as a view of its file, which takes no memory but the page cache."""
+        self.synchronize_writes()
+        path, numel = self.get_path(param), param.ds_tensor.ds_numel
+        aio.require_sound(path, numel * self.swap_element_size)
+        return torch.from_file(path, shared=True, size=numel, dtype=self.dtype)
+
+    def overwrite(self, param: Any, partition: torch.Tensor) -> None:
+        self.synchronize_reads()
+        self.remove_partition_and_release_buffers([param])
+        self.get_buffer(param, partition.numel()).copy_(partition)
+        self.swap_out_and_release([param])
+
+    def discard(self, param: Any) -> None:
+        self.synchronize_reads()
+        self.remove_partition_and_release_buffers([param])
+        del self._owners[param.ds_id]
+        self.discard_orphans()
+
+    def discard_orphans(self) -> None:
+        for orphan in self.id_to_path.keys() - self._owners.keys():
+            Path(self.id_to_path.pop(orphan)).unlink(missing_ok=True)
+
+
+def _free(pool: torch.Tensor, *handles: Any) -> None:
+    for handle in handles:
+        with contextlib.suppress(SwapError):
+            handle.wait()
+    if pool.is_cpu:
+        handles[0].free_cpu_locked_tensor(pool)
+
+
+def _check_path(original: Method, init: Any, remote_device: Any, ds_config: Any) -> None:
+    offload = ds_config and ds_config.zero_config.offload_param
+    if init.enabled and offload and remote_device == "nvme":
+        with failing_together(init.ds_process_group):
+            aio.require_writable(_nvme_path(offload, "offload_param"))
+    original(init, remote_device, ds_config)
+
+
+def _nvme_path(settings: Any, block: str) -> Path:
+    if settings.nvme_path is None:
+        raise ConfigError(f'{block} has "device": "nvme", and so needs an "nvme_path"')
+    return Path(settings.nvme_path)
+
+
+def _read_together(original: Method, init: Any, params: Sequence[Any]) -> None:
+    """Wraps the read before each all-gather, in which the others would wait for a failed rank."""
+    released = partition_parameters.ZeroParamStatus.NOT_AVAILABLE
+    needed = [param for param in params if is_swapped(param) and param.ds_status == released]
+    groups = dict.fromkeys(param.ds_process_group for param in needed)
+    reading = [*needed, *(param for swapper in _swappers for param in swapper.inflight_params)]
+    error = None
+    try:
+        original(init, params)
+    except SwapError as own:
+        error = own
+    for group in groups:
+        error = _error_of_any_rank(error, group)
+    if error:
+        for swapper in list(_swappers):  # so that the ranks are alike if they go on
+            swapper._forget_reads()
+        for param in reading:
+            param.nvme_swapper.remove_partition_and_release_buffers([param])
+        raise error
+
+
+def _error_of_any_rank(own: SwapError | None, group: Any) -> SwapError | None:
+    """When all is well this costs one all-reduce of one number."""
+    if torch.distributed.get_world_size(group) == 1:
+        return own
+    failures = torch.full([1], int(own is not None), device=get_accelerator().current_device_name())
+    torch.distributed.all_reduce(failures, group=group)
+    if failures.item():
+        try:
+            with failing_together(group):
+                if own:
+                    raise own
+        except SwapError as error:
+            return error
+    return None
+
+
+def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
+    """A lone rank can "gather" a view of the swap buffer, and others' reads would change it."""
+    handle = original(params)
+    for param in params:
+        if is_swapped(param) and param.data_ptr() == param.ds_tensor.data_ptr():
+            if not param.is_cpu:  # under GDS the buffers are on the GPU
+                param.data = param.data.clone()
+                continue
+            # A swapper made before dsquant.deepspeed was imported has no spares.
+            spares = getattr(param.nvme_swapper, "spares", None) or Recycler()
+            spare = spares.empty(param.numel(), param.dtype)
+            param.data = spare.view(param.shape).copy_(param.data)
+    return handle
+
+
+def _drop_read_ahead(
+    original: Method, optimizer: Any, sub_group: int, *args: Any, **kwargs: Any
+) -> None:
+    """Wraps the write of updated weights, which DeepSpeed loses if a read of the old ones is left.
+
+    It would update a finished read's buffer and not the file, and keep an unfinished one's values.
+    """
+    for param in filter(is_swapped, optimizer.fp16_groups[sub_group]):
+        if isinstance(swapper := param.nvme_swapper, ParameterSwapper):
+            swapper._forget_reads()
+            swapper.remove_partition_and_release_buffers([param])
+    original(optimizer, sub_group, *args, **kwargs)
+
+
+def _swap_optimizer_apart(original: Method, optimizer: Any, settings: Any, *args: Any) -> None:
+    with failing_together(optimizer.dp_process_group):
+        folder = SwapFolder(
+            _nvme_path(settings, "offload_optimizer"), "offload_optimizer.nvme_path"
+        )
+    original(optimizer, settings.model_copy(update={"nvme_path": folder.path}), *args)
+    optimizer.optimizer_swapper.dsquant_folder = folder

@@ -1,0 +1,1 @@
+"""dsquant's optimizers inside a DeepSpeed engine."""

@@ -1,0 +1,114 @@
+"""ZeRO's master weights, with the corrections of `master_bits`, out to float32 and back in."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed import utils
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+from dsquant.deepspeed import compat
+from dsquant.deepspeed.patching import Method, route
+from dsquant.errors import CheckpointError, UnsupportedError
+from dsquant.formats.state import CORRECTION_DTYPES
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.state import master_weights
+
+
+@functools.cache
+def install() -> None:
+    route(DeepSpeedZeroOptimizer, "_link_all_hp_params", _link_in_flat_order)
+
+
+def _link_in_flat_order(original: Method, zero: Any) -> None:
+    """DeepSpeed maps each parameter to its master weights as if round_robin_gradients were off."""
+    in_model_order = zero.bit16_groups
+    if isinstance(zero.optimizer, QuantizedOptimizer):
+        zero.bit16_groups = zero.round_robin_bit16_groups
+    try:
+        original(zero)
+    finally:
+        zero.bit16_groups = in_model_order
+
+
+def fp32_state_dict(engine: Any) -> dict[str, torch.Tensor]:
+    """The trained parameters' master weights, in float32 on the host. Every rank calls it."""
+    bits, floats = _prepare(engine), {}
+    for param in dict.fromkeys(_trained(engine).values()):
+        weight, correction = utils.safe_get_full_fp32_param(param), None
+        if bits:
+            weight = weight.to(param.dtype)
+            correction = _whole_correction(engine, param).to(CORRECTION_DTYPES[bits])
+        floats[param] = master_weights.join(weight, correction).cpu()
+    return {name: floats[param] for name, param in _trained(engine).items()}
+
+
+@torch.no_grad()
+def load_fp32_state_dict(engine: Any, state_dict: Mapping[str, torch.Tensor]) -> None:
+    """Set the trained parameters and their master weights. Every rank passes the same whole."""
+    bits, trained = _prepare(engine), _trained(engine)
+    for name, param in trained.items():
+        shape = tuple(getattr(param, "ds_shape", param.shape))
+        found = tuple(state_dict[name].shape) if name in state_dict else "missing"
+        if found != shape:
+            raise CheckpointError(f"{name} should have shape {shape}, and is {found}")
+    for name, param in trained.items():
+        weight = state_dict[name].to(engine.device)
+        if bits:
+            weight, correction = master_weights.split(weight, param.dtype, bits)
+            _set(engine, param, correction, master_weights.KEY)
+        _set(engine, param, weight, None)
+        with deepspeed.zero.GatheredParameters(param, modifier_rank=0):
+            param.copy_(weight)
+
+
+def _trained(engine: Any) -> dict[str, Any]:
+    """A parameter in none of the optimizer's groups has no master weight."""
+    zero = engine.optimizer
+    names = ("fp16_groups", "bit16_groups", "bf16_groups")  # stage 3; 1 and 2; BF16_Optimizer
+    groups = next(getattr(zero, name) for name in names if hasattr(zero, name))
+    owned = {param for group in groups for param in group}
+    named = engine.module.named_parameters(remove_duplicate=False)
+    return {name: param for name, param in named if param in owned}
+
+
+def _prepare(engine: Any) -> int | None:
+    """The masters' bits if they have corrections, which then exist even before the first step."""
+    optimizer = engine.basic_optimizer
+    if not isinstance(optimizer, QuantizedOptimizer) or not engine.zero_optimization():
+        raise UnsupportedError("float32 master weights need a dsquant optimizer and ZeRO 1, 2 or 3")
+    settings = [optimizer._settings(*pair[::-1]) for pair in enumerate(optimizer.param_groups)]
+    bits = {each.master_bits for each in settings}
+    if bits == {16} or not engine.bf16_master_weights_and_gradients():
+        return None
+    if len(bits) > 1:
+        raise UnsupportedError(f"the groups must agree on master_bits for this, and have {bits}")
+    for group, master, _ in compat.masters(engine):
+        optimizer._current_state(master, settings[group])
+    if not engine.zero_optimization_partition_weights():
+        compat.forget_state_views(engine.optimizer)
+        engine.optimizer._lazy_init_hp_params_optimizer_state()
+    return int(bits.pop())
+
+
+def _whole_correction(engine: Any, param: Any) -> torch.Tensor:
+    if not engine.zero_optimization_partition_weights():
+        return utils.safe_get_full_optimizer_state(param, master_weights.KEY)  # type: ignore[no-any-return]
+    # Stage 3 would gather it as bfloat16.
+    shard: torch.Tensor = utils.safe_get_local_optimizer_state(param, master_weights.KEY).int()
+    whole = shard.new_empty(compat.partition(engine)[1] * len(shard))
+    dist.all_gather_into_tensor(whole, shard, engine.optimizer.dp_process_group)
+    return whole[: param.ds_numel].view(param.ds_shape)
+
+
+def _set(engine: Any, param: Any, whole: torch.Tensor, key: str | None) -> None:
+    if not engine.zero_optimization_partition_weights():
+        param.set_full_hp_param(whole, key)
+        return
+    # Stage 3's setter of whole tensors needs a size that the ranks divide.
+    rank, ranks = compat.partition(engine)
+    padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks))
+    engine.optimizer.set_local_hp_param(padded.chunk(ranks)[rank], param, key)

@@ -1,0 +1,82 @@
+"""DeepSpeed's modes under which a dsquant optimizer would be bypassed or give wrong results."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dsquant.deepspeed import compat
+from dsquant.deepspeed.nvme import aio
+from dsquant.deepspeed.nvme.optimizer_swappers import buffers_needed
+from dsquant.errors import UnsupportedError
+
+_BYPASS = "updates the weights with DeepSpeed's own Adam and would bypass the dsquant optimizer"
+_DRIFT = (
+    "puts replicated or tied parameters into the same blocks as a rank's own, so their copies "
+    "would drift apart"
+)
+
+
+def refuse_unsupported(engine: Any) -> None:
+    """This reads only the config and the model's type, so every rank refuses alike."""
+    if reasons := list(_reasons(engine)):
+        raise UnsupportedError("dsquant cannot train with this set-up: " + " ".join(reasons))
+
+
+def _reasons(engine: Any) -> Iterator[str]:
+    config = compat.parsed_config(engine)
+    zero = config.zero_config
+    if engine.pipeline_parallelism:
+        yield f"Pipeline parallelism (PipelineModule) {_DRIFT}. Use ZeRO stage 3."
+    elif engine.autotp_size() > 1:
+        yield f"Tensor parallelism (tensor_parallel.autotp_size) {_DRIFT}. Use ZeRO stage 3."
+    elif compat.model_parallel_size(engine.mpu) > 1:
+        yield f"Tensor or pipeline parallelism (mpu) {_DRIFT}. Use ZeRO stage 3."
+    for block in ("zenflow", "reflow"):
+        if getattr(zero, block) is not None:
+            yield f"zero_optimization.{block} {_BYPASS}. Remove it."
+    if engine.super_offload():
+        yield f"offload_optimizer.super_offload {_BYPASS}. Remove it."
+    if engine.zero_use_cpu_optimizer():
+        if engine.zero_partial_offload() < 1:
+            yield f"offload_optimizer.ratio below 1 {_BYPASS}. Set it to 1."
+        if not engine.zero_cpu_offload():
+            yield from _nvme_reasons(engine, zero.offload_optimizer)
+    if engine.fp16_master_weights_and_gradients():
+        yield "fp16_master_weights_and_grads needs DeepSpeedCPUAdam. Remove it."
+    if engine.bf16_master_weights_and_gradients() and (
+        engine.zero_use_cpu_optimizer() or not engine.bf16_optimizer_states()
+    ):
+        yield (
+            "bf16_master_weights_and_grads needs DeepSpeedCPUAdam, unless bf16_optimizer_states "
+            "is set and the optimizer is not offloaded."
+        )
+    if config.compile_config.offload_opt_states:
+        yield "compile.offload_opt_states moves the state as float32. Use offload_optimizer."
+    if engine.zero_elastic_checkpoint():
+        yield (
+            "zero_optimization.elastic_checkpoint stores the state as flat floats. Remove it; "
+            "`dsquant convert --world-size N` fits a checkpoint to another number of ranks."
+        )
+    if engine.load_universal_checkpoint():
+        yield (
+            "checkpoint.load_universal restores only two moments, as float32. Remove it, and "
+            "import the universal checkpoint with `dsquant convert --world-size N --bits 8`."
+        )
+
+
+def _nvme_reasons(engine: Any, offload: Any) -> Iterator[str]:
+    if not engine.zero_optimization_partition_weights():
+        yield (
+            'offload_optimizer.device "nvme" needs ZeRO stage 3; other stages would keep the '
+            'state in memory. Use stage 3, or "cpu".'
+        )
+    if offload.nvme_path is None:
+        yield 'offload_optimizer.device "nvme" needs offload_optimizer.nvme_path.'
+    if "buffer_count" in offload.model_fields_set and offload.buffer_count < buffers_needed(
+        offload
+    ):
+        yield (
+            f"offload_optimizer.buffer_count is {offload.buffer_count}, and "
+            f"{buffers_needed(offload)} buffers are needed. Remove it, and dsquant will choose."
+        )
+    if not aio.is_available():
+        yield f"On this machine, {aio.NEEDS_LIBAIO}."

@@ -1,0 +1,1 @@
+"""Quantized weights inside a DeepSpeed engine."""

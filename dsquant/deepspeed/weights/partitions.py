@@ -1,0 +1,248 @@
+"""ZeRO-3's partitions, for flat parameters whose elements are packed bytes and not numbers."""
+
+import contextlib
+import functools
+import gc
+import math
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from deepspeed.runtime import engine as engine_module
+from deepspeed.runtime import keep_in_fp32, torch_autocast
+from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
+from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
+from torch import nn
+
+from dsquant.deepspeed.nvme.parameter_swapper import ParameterSwapper, is_in_our_swapper, is_swapped
+from dsquant.deepspeed.patching import Method, route
+from dsquant.errors import UnsupportedError
+from dsquant.formats.packing import Packing
+from dsquant.tensors import QuantizedWeight, weight_functions
+from dsquant.utils.ranks import failing_together
+from dsquant.weights.flat_parameter import layout_of, mark_carrier
+
+# Settings under which DeepSpeed computes with the elements, each with its name on `zero.Init`.
+COMPUTING_SETTINGS = {
+    "zero_quantized_weights": "quantized_weights",
+    "zero_quantized_nontrainable_weights": "quantized_nontrainable_weights",
+    "use_all_reduce_for_fetch_params": "use_all_reduce_for_fetch_params",
+}
+_NAME = "dsquant_name"
+
+
+@functools.cache
+def install() -> None:
+    route(Init, "_zero_init_param", _partition_first)
+    route(Init, "_convert_to_zero_parameters", _check_buffers_first)
+    route(keep_in_fp32, "tensors_to_keep_in_fp32", _never_upcast)
+    route(engine_module, "init_autocast_params", _never_cast_in_transit)
+    route(LinearFunctionForZeroStage3, "apply", _multiply_packed)
+    route(weight_functions, "holding", _gather_if_released)
+    route(engine_module.DeepSpeedEngine, "_configure_distributed_model", _move_buffers)
+
+
+def packing_in(param: torch.Tensor) -> Packing | None:
+    """None unless `param` is a carrier."""
+    layout = layout_of(param)
+    return None if layout is None else layout.packing
+
+
+def is_packed(param: torch.Tensor) -> bool:
+    return isinstance(param, QuantizedWeight) or layout_of(param) is not None
+
+
+def view_as(carrier: nn.Parameter, dtype: torch.dtype) -> None:
+    """Make it a carrier of another dtype, with the same bytes."""
+    packing = packing_in(carrier)
+    if packing is None or carrier.dtype == dtype:
+        return
+    if is_partitioned(carrier):
+        raise UnsupportedError(
+            f"{name_of(carrier)} was partitioned as {carrier.dtype}, and the config asks for "
+            f"{dtype}. Use one config for both."
+        )
+    carrier.data = packing.flatten(packing.unflatten(carrier), dtype)
+    mark_carrier(carrier, packing)
+
+
+def is_partitioned(param: Any) -> bool:
+    return hasattr(param, "ds_id")
+
+
+def is_gathered(param: Any) -> bool:
+    return bool(param.ds_status == ZeroParamStatus.AVAILABLE)
+
+
+def whole_shape(param: Any) -> tuple[int, ...]:
+    return tuple(param.ds_shape if is_partitioned(param) else param.shape)
+
+
+def local_values(param: Any) -> torch.Tensor:
+    """What this rank holds of a parameter, wherever that is."""
+    if is_in_our_swapper(param):
+        return param.nvme_swapper.mapped(param)  # type: ignore[no-any-return]
+    if is_swapped(param):
+        raise UnsupportedError(
+            "zero.Init put this model on NVMe with DeepSpeed's own swapper, whose files dsquant "
+            "cannot read. Import dsquant.deepspeed before zero.Init."
+        )
+    return (param.ds_tensor if is_partitioned(param) else param).detach()  # type: ignore[no-any-return]
+
+
+def whole_values(param: Any) -> torch.Tensor:
+    if not is_partitioned(param):
+        return param.detach()  # type: ignore[no-any-return]
+    with failing_together(param.ds_process_group):
+        local_values(param)
+    param.all_gather()
+    values: torch.Tensor = param.data
+    param.partition()
+    return values
+
+
+def kept_in_float32(init: Any, model: nn.Module) -> re.Pattern[str] | None:
+    """Matches the names of the parameters that `init` would not cast. With offload it casts all."""
+    if init.remote_device != init.local_device:
+        return None
+    return keep_in_fp32.keep_in_fp32_pattern(model, init.keep_in_fp32_modules, init.dtype)  # type: ignore[no-any-return]
+
+
+def partition_new(init: Any, param: nn.Parameter) -> None:
+    init._convert_to_zero_parameters([param])
+
+
+def partition_like(old: Any, new: nn.Parameter) -> None:
+    vars(new)["ds_zero_partition_process_group"] = old.ds_process_group
+    old.convert_to_zero_parameters([new])
+
+
+def external_registries(model: nn.Module) -> list[dict[int, nn.Parameter]]:
+    """The parameters that modules have had gathered for them, and do not own."""
+    registries = (vars(module).get("_external_params") for module in model.modules())
+    return [registry for registry in registries if registry]
+
+
+def give_up(old: Any, new: nn.Parameter, registries: Iterable[dict[int, nn.Parameter]]) -> None:
+    """Free the partition and the swap file of `old`, whose place `new` has taken."""
+    if is_swapped(old):
+        old.nvme_swapper.discard(old)
+    old.ds_tensor = old.ds_secondary_tensor = None
+    for registry in registries:
+        if registry.pop(id(old), None) is not None:
+            registry[id(new)] = new
+
+
+def forget_replaced(model: nn.Module) -> None:
+    """Let go of the parameters that the model has dropped, as tying does, and of their files."""
+    params: list[Any] = list(model.parameters())
+    held = {param.ds_id for param in params if is_partitioned(param)}
+    for swapper in {getattr(param, "nvme_swapper", None) for param in params}:
+        if isinstance(swapper, ParameterSwapper) and swapper.id_to_path.keys() - held:
+            gc.collect()  # a partitioned parameter refers to itself
+            swapper.discard_orphans()
+
+
+def set_name(param: torch.Tensor, name: str) -> None:
+    """For errors, since DeepSpeed partitions a parameter without knowing its name."""
+    vars(param)[_NAME] = name
+
+
+def name_of(param: Any) -> str:
+    return getattr(param, _NAME, None) or f"a parameter of shape {whole_shape(param)}"
+
+
+def computing_settings(settings: Any, names: Iterable[str]) -> Iterator[str]:
+    for setting, name in zip(COMPUTING_SETTINGS, names, strict=True):
+        if getattr(settings, name, False):
+            yield f"zero_optimization's {setting} would change the packed bytes. Remove it."
+
+
+def _group(init: Any, param: Any) -> Any:
+    return getattr(param, "ds_zero_partition_process_group", init.ds_process_group)
+
+
+def _share(init: Any, param: Any) -> int:
+    return int(-(-param.numel() // torch.distributed.get_world_size(_group(init, param))))
+
+
+def _shrinkage(param: Any) -> float:
+    """What would be swapped as floats is swapped packed too, or quantizing could cost memory."""
+    packing = packing_in(param)
+    return float(param.numel() / max(1, math.prod(packing.shape))) if packing else 1.0
+
+
+def _require_room(init: Any, param: Any) -> None:
+    with init.param_swapper.threshold_times(_shrinkage(param)):
+        if init.param_swapper.swappable_tensor(numel=_share(init, param)):
+            init.param_swapper.require_room(_share(init, param), name_of(param))
+
+
+def _check_buffers_first(
+    original: Method, init: Any, params: Iterable[Any], *args: Any, **kwargs: Any
+) -> None:
+    """Largest first, so that the error gives a size that serves them all."""
+    params = list(params)
+    if isinstance(init.param_swapper, ParameterSwapper):
+        for param in sorted(params, key=torch.numel, reverse=True):
+            if not is_partitioned(param):
+                _require_room(init, param)
+    original(init, params, *args, **kwargs)
+
+
+def _partition_first(original: Method, init: Any, param: Any) -> None:
+    packing, swapper = packing_in(param), init.param_swapper
+    if packing and (reasons := list(computing_settings(init, COMPUTING_SETTINGS.values()))):
+        raise UnsupportedError(f"zero.Init cannot partition {name_of(param)}: {' '.join(reasons)}")
+    if not isinstance(swapper, ParameterSwapper):
+        return original(init, param)  # type: ignore[no-any-return]
+    if packing and param.dtype != swapper.dtype:
+        raise UnsupportedError(
+            f"{name_of(param)} is quantized from {param.dtype}, and the NVMe swapper holds only "
+            f'{swapper.dtype}. Give the model one dtype, or enable "bf16" or "fp16".'
+        )
+    _require_room(init, param)
+    with swapper.threshold_times(_shrinkage(param)), failing_together(_group(init, param)):
+        original(init, param)
+
+
+def _multiply_packed(original: Method, inputs: Any, weight: Any, *bias: Any) -> Any:
+    """ZeRO-3 makes its function the process's `functional.linear`.
+
+    That would decode the whole weight for one token, leave the inputs unrounded, and keep the
+    gathered bytes until the backward pass.
+    """
+    linear = torch._C._nn.linear if isinstance(weight, QuantizedWeight) else original
+    return linear(inputs, weight, *bias)
+
+
+@contextlib.contextmanager
+def _gather_if_released(original: Method, carrier: Any) -> Iterator[None]:
+    """As DeepSpeed's own product does, for a use of the weight that its hooks did not see."""
+    released = is_partitioned(carrier) and carrier.ds_status == ZeroParamStatus.NOT_AVAILABLE
+    with contextlib.ExitStack() as stack:
+        if released:
+            carrier.all_gather()
+            stack.callback(carrier.partition)
+        yield
+
+
+def _move_buffers(original: Method, engine: Any, model: nn.Module) -> None:
+    """DeepSpeed moves nothing in a partitioned model, and `Partitioner` sees only parameters."""
+    if any(is_partitioned(param) and _NAME in vars(param) for param in model.parameters()):
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(engine.device))
+    original(engine, model)
+
+
+def _never_upcast(original: Method, *args: Any) -> Any:
+    return [match for match in original(*args) if packing_in(match[1]) is None]
+
+
+def _never_cast_in_transit(original: Method, engine: Any, *args: Any) -> None:
+    original(engine, *args)
+    for param in engine.module.parameters():
+        if packing_in(param):
+            vars(param).pop(torch_autocast.PARAM_COMM_DTYPE_ATTR_NAME, None)

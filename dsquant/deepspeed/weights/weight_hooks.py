@@ -1,0 +1,132 @@
+"""The steps of an engine's set-up at which weights are quantized, checked and made flat."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.inference.quantization import quantization
+from deepspeed.moe.layer import MoE
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.zero.partition_parameters import Init
+from torch import nn
+
+from dsquant.deepspeed.config import block
+from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.weights import partitions, preparing, quantized_init
+from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.weights.flat_parameter import layout_of
+
+
+@functools.cache
+def install() -> None:
+    route(DeepSpeedEngine, "_configure_with_arguments", _choose_device_early)
+    # The first step to get the model. It comes before any cast, and with or without an optimizer.
+    route(DeepSpeedEngine, "_configure_expert_parallel", _prepare)
+    route(DeepSpeedEngine, "_configure_optimizer", _keep_from_optimizer)
+    route(Init, "_convert_to_zero_parameters", _flatten_given_module)
+    route(quantization, "_init_group_wise_weight_quantization", _post_init_quant)
+
+
+def _choose_device_early(original: Method, engine: Any, args: Any, mpu: Any) -> None:
+    """DeepSpeed would choose the rank's GPU only after `_prepare` has run its collectives."""
+    original(engine, args, mpu)
+    engine._set_distributed_vars(args)
+
+
+def _prepare(original: Method, engine: Any, model: nn.Module, **kwargs: Any) -> Any:
+    trains = bool(engine.client_optimizer or engine.optimizer_name())
+    chosen = preparing.choose(model, engine.config, trains)
+    if chosen or preparing.has_packed(model):
+        if reasons := list(_refusals(engine, model, chosen, trains)):
+            raise UnsupportedError(f"quantized weights cannot work here: {' '.join(reasons)}")
+        dtype = engine._mixed_precision_dtypes()[0]
+        quantized_init.finish(model)
+        preparing.quantize(model, chosen, dtype)
+        preparing.flatten(model, dtype)
+        _settle(model, dtype)
+        if deepspeed.comm.get_rank() == 0:
+            preparing.announce(model)
+    return original(engine, model, **kwargs)
+
+
+def _settle(model: nn.Module, dtype: torch.dtype | None) -> None:
+    is_partitioned = any(map(partitions.is_partitioned, model.parameters()))
+    for name, param in model.named_parameters():
+        partitions.set_name(param, name)
+        if layout_of(param):
+            param.requires_grad_(False)
+        elif dtype and is_partitioned and not partitions.is_partitioned(param):
+            # DeepSpeed casts nothing in such a model, and peft makes its adapters in float32.
+            param.data = param.data.to(dtype) if param.is_floating_point() else param.data
+    partitions.forget_replaced(model)
+
+
+def _refusals(
+    engine: Any, model: nn.Module, chosen: preparing.Choice, trains: bool
+) -> Iterator[str]:
+    config = engine._config
+    if engine.zero_optimization_partition_weights():
+        yield from partitions.computing_settings(config.zero_config, partitions.COMPUTING_SETTINGS)
+    rewrites = {
+        "PipelineModule": engine.pipeline_parallelism,
+        "tensor_parallel.autotp_size": engine.autotp_size() > 1,
+        "expert_parallel": getattr(config.expert_parallel_config, "enabled", False),
+        "hybrid_engine": config.hybrid_engine.enabled,
+        "compile.deepcompile": config.compile_config.deepcompile,
+        "quantization.subchannel": config.quantization_config.subchannel.enabled,
+    }
+    for setting in filter(rewrites.get, rewrites):
+        yield f"{setting} reads the layers' weights as floats. Remove it."
+    to_be_packed = {layer for layer, _ in chosen.values()}
+    for name, moe in model.named_modules():
+        if isinstance(moe, MoE) and moe.ep_size > 1:
+            experts = moe.deepspeed_moe.experts
+            if preparing.has_packed(experts) or not to_be_packed.isdisjoint(experts.modules()):
+                yield (
+                    f"{name or 'The model'} has other experts on each rank, and DeepSpeed would "
+                    'replace quantized ones with those of rank 0. Exclude "deepspeed_experts".'
+                )
+                break
+    for name, param in model.named_parameters():
+        if trains and param.requires_grad and partitions.is_packed(param):
+            yield f"{name} is quantized, and cannot be trained. Freeze it."
+            break
+
+
+def _keep_from_optimizer(original: Method, engine: Any, client: Any, parameters: Any) -> None:
+    """A list that was made before the weights were replaced would keep the old ones in memory."""
+    if preparing.has_packed(engine.module):
+        plain = {param for param in engine.module.parameters() if not layout_of(param)}
+
+        def kept(params: Any) -> list[Any]:
+            params = [params] if torch.is_tensor(params) else params
+            pairs = ((entry, entry[1] if isinstance(entry, tuple) else entry) for entry in params)
+            return [entry for entry, param in pairs if param.requires_grad or param in plain]
+
+        for group in getattr(client, "param_groups", ()):
+            group["params"] = kept(group["params"])
+        if any(isinstance(entry, Mapping) for entry in parameters):
+            parameters = [{**group, "params": kept(group["params"])} for group in parameters]
+        else:
+            parameters = kept(parameters)
+    original(engine, client, parameters)
+
+
+def _flatten_given_module(original: Method, init: Any, *args: Any, **kwargs: Any) -> None:
+    """For `zero.Init(module=model)`, whose list of parameters is a generator not yet started."""
+    if init.module is not None and not vars(init).get("dsquant_flattened"):
+        init.dsquant_flattened = True
+        preparing.flatten(init.module, None)
+    original(init, *args, **kwargs)
+
+
+def _post_init_quant(original: Method, model: nn.Module, ds_config: Mapping[str, Any]) -> nn.Module:
+    """Scripts call this themselves, with or without an engine to follow."""
+    if not (by_key := block.read_post_init(ds_config)):
+        raise ConfigError("the config has no weight_quantization.post_init_quant that is enabled")
+    quantized_init.finish(model)
+    preparing.quantize(model, preparing.choose_by_substring(model, by_key, trains=False), None)
+    partitions.forget_replaced(model)
+    return model

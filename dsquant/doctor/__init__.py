@@ -1,1 +1,0 @@
-"""Whether this machine can run dsquant, and the cure for whatever it lacks."""

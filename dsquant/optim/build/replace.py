@@ -1,0 +1,251 @@
+"""Turning the optimizer that a job has into the dsquant optimizer with the same update.
+
+The object stays, and changes its class. So schedulers, hooks and the script's own references,
+which are out of our reach, all keep pointing at the optimizer that steps.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from pydantic import BaseModel, ConfigDict
+
+from dsquant import config
+from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.optim import groups
+from dsquant.optim.build import registry
+from dsquant.optim.build import arguments as options
+from dsquant.optim.adam import Adam, AdamW
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.sgd import SGD
+
+Group = dict[str, Any]
+Ours = type[QuantizedOptimizer[Any]]
+
+# These choose how the same update is computed or stored.
+_WITHOUT_EFFECT = (*options.WITHOUT_EFFECT, "set_grad_none", "fp32_optimizer_states")
+_FIXED = {"bias_correction": True, "differentiable": False}
+
+
+class OptimizerBlock(BaseModel):
+    """The "optimizer" of a "dsquant" block. What it leaves out stays as the optimizer has it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    bits: config.Bits = 8
+    master_bits: config.MasterBits = 16
+    seed: config.Integer = 0
+    paged: bool = False
+    min_8bit_size: config.Integer = config.SMALLEST_QUANTIZED
+    float32: str | list[str] = []
+    no_decay_split: bool = True
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What was given of an optimizer's keywords."""
+        return self.model_dump(exclude_unset=True, exclude={"float32", "no_decay_split"})
+
+
+class Counterpart(NamedTuple):
+    """Our class for another's optimizer, and the settings that it has outside its groups."""
+
+    cls: Ours
+    settings: Mapping[str, Any] = {}
+
+
+Counterparts = Mapping[type, Callable[[Any], Counterpart]]
+
+# By exact class: a subclass may step otherwise.
+OF_TORCH: Counterparts = {
+    torch.optim.Adam: lambda _: Counterpart(Adam),
+    torch.optim.AdamW: lambda _: Counterpart(AdamW),
+    torch.optim.SGD: lambda _: Counterpart(SGD),
+}
+
+
+def read_block(values: Mapping[str, Any], where: str) -> OptimizerBlock:
+    for key in values.keys() & {"type", "params", "lr", "betas", "eps", "weight_decay"}:
+        raise ConfigError(f"{where}: {key} belongs to the optimizer that is to be quantized")
+    request = config.parse(OptimizerBlock, values, where)
+    config.parse(config.OptimizerOptions, request.arguments, where)
+    return request
+
+
+def is_asked_for(deepspeed_config: Mapping[str, Any]) -> bool:
+    """Whether the config has a "dsquant" block, or names one of our optimizers."""
+    optimizer = deepspeed_config.get("optimizer")
+    name = optimizer.get("type") if isinstance(optimizer, Mapping) else None
+    return "dsquant" in deepspeed_config or registry.is_ours(name)
+
+
+def with_bits(deepspeed_config: Mapping[str, Any], bits: int) -> dict[str, Any]:
+    """A copy whose "dsquant" block asks for these bits."""
+    block = deepspeed_config.get("dsquant", {})
+    if isinstance(block, Mapping) and isinstance(given := block.get("optimizer", {}), Mapping):
+        block = {**block, "optimizer": {**given, "bits": bits}}  # else its reader will object
+    return {**deepspeed_config, "dsquant": block}
+
+
+def common_settings(theirs: Mapping[str, Any], where: str) -> Group:
+    """Another optimizer's settings, less those that ours have no use for."""
+    for key, only in _FIXED.items():
+        if bool(theirs.get(key, only)) != only:
+            raise UnsupportedError(
+                f"dsquant cannot stand in for {where} with {key}={theirs[key]!r}. "
+                f"Set it to {only}, or leave this optimizer unquantized."
+            )
+    return {key: theirs[key] for key in theirs if key not in (*_WITHOUT_EFFECT, *_FIXED)}
+
+
+def require_known(kind: type, known: Counterparts = OF_TORCH) -> None:
+    if kind not in known:
+        base = next((base.__name__ for base in kind.__mro__ if base in known), None)
+        raise UnsupportedError(
+            f"dsquant cannot stand in for {kind.__module__}.{kind.__qualname__}"
+            + (f", a subclass of {base} that may update otherwise" if base else "")
+            + ". It can for PyTorch's Adam, AdamW and SGD (Trainer's optim=adamw_torch)"
+            + (", and for DeepSpeed's Adam and Lion." if len(known) > len(OF_TORCH) else ".")
+        )
+
+
+def require_momentum(optimizer: QuantizedOptimizer[Any]) -> None:
+    if isinstance(optimizer, SGD) and not any(g["momentum"] for g in optimizer.param_groups):
+        raise UnsupportedError("SGD without momentum has no state for dsquant to quantize")
+
+
+def check(
+    optimizer: torch.optim.Optimizer, request: OptimizerBlock, known: Counterparts = OF_TORCH
+) -> None:
+    """Raise what `quantize` would, as far as that needs no model."""
+    if not isinstance(optimizer, QuantizedOptimizer):
+        _stand_in(optimizer, request, known)
+        return
+    for key, value in request.arguments.items():
+        if optimizer._implied.get(key, value) != value:
+            raise ConfigError(
+                f"{type(optimizer).__name__} has {key}={optimizer._implied[key]}, and dsquant is "
+                f"asked for {value}. Remove one of the two."
+            )
+
+
+def quantize(
+    optimizer: torch.optim.Optimizer,
+    request: OptimizerBlock,
+    model: torch.nn.Module | None = None,
+    known: Counterparts = OF_TORCH,
+    scheduled: bool = False,
+) -> None:
+    """In place. A refusal changes nothing. `scheduled` tells of a scheduler that left no mark."""
+    check(optimizer, request, known)
+    wide = _float32_parameters(optimizer, request, model, scheduled)
+    if isinstance(optimizer, QuantizedOptimizer):
+        _apply(optimizer, request)
+    else:
+        _become(optimizer, _stand_in(optimizer, request, known))
+    _keep_in_float32(optimizer, wide)
+
+
+def _stand_in(
+    optimizer: torch.optim.Optimizer, request: OptimizerBlock, known: Counterparts
+) -> QuantizedOptimizer[Any]:
+    """Ours, on copies of the groups."""
+    kind = type(optimizer)
+    name = kind.__name__
+    require_known(kind, known)
+    if "step" in vars(optimizer) and getattr(optimizer.step, "__wrapped__", None) is not kind.step:
+        raise UnsupportedError(
+            f"the step of this {name} was replaced by another function, which dsquant cannot keep. "
+            "Use register_step_pre_hook and register_step_post_hook instead."
+        )
+    if any(optimizer.state.values()):
+        raise ConfigError(
+            f"this {name} already has state, which dsquant would drop. Pass a new one, and load "
+            "the checkpoint afterwards; its state is then quantized."
+        )
+    cls, outside = known[kind](optimizer)
+    defaults = common_settings(optimizer.defaults, name) | dict(outside)
+    if cls is AdamW:
+        defaults.pop("decoupled_weight_decay", None)
+    copies = [common_settings(group, name) | dict(outside) for group in optimizer.param_groups]
+    stand_in = cls(copies, **defaults | request.arguments)
+    require_momentum(stand_in)
+    return stand_in
+
+
+def _become(optimizer: torch.optim.Optimizer, stand_in: QuantizedOptimizer[Any]) -> None:
+    for group, ours in zip(optimizer.param_groups, stand_in.param_groups, strict=True):
+        params = group["params"]
+        group.clear()
+        group.update(ours, params=params)
+    optimizer.defaults = stand_in.defaults
+    optimizer.__class__ = type(stand_in)
+    attributes = vars(optimizer)
+    attributes.pop("_step_supports_amp_scaling", None)  # GradScaler would not unscale for us
+    attributes.update({key: v for key, v in vars(stand_in).items() if key not in attributes})
+    if "step" in attributes:
+        attributes["step"] = _step_that_schedulers_see(optimizer)
+
+
+def _step_that_schedulers_see(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """A PyTorch scheduler wraps the step of the old class, and warns if its wrapper is gone."""
+    reference, step = weakref.ref(optimizer), type(optimizer).step
+
+    @functools.wraps(step)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        alive: Any = reference()
+        alive._opt_called = True
+        return step(alive, *args, **kwargs)
+
+    watched._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    return watched
+
+
+def _apply(optimizer: QuantizedOptimizer[Any], request: OptimizerBlock) -> None:
+    """A group keeps what it has otherwise than the optimizer, such as 32 bits."""
+    arguments = request.arguments
+    whole = {key: arguments.pop(key) for key in arguments.keys() & vars(optimizer._options).keys()}
+    optimizer._options = optimizer._options.model_copy(update=whole)
+    for key, value in arguments.items():
+        before = optimizer.defaults.get(key, OptimizerBlock.model_fields[key].default)
+        if value != before:
+            for group in (*optimizer.param_groups, optimizer.defaults):
+                if group.get(key, before) == before:
+                    group[key] = value
+
+
+def _float32_parameters(
+    optimizer: torch.optim.Optimizer,
+    request: OptimizerBlock,
+    model: torch.nn.Module | None,
+    scheduled: bool,
+) -> set[torch.Tensor]:
+    if not request.float32:
+        return set()
+    if model is None:
+        raise ConfigError("float32 names modules, so it needs the model")
+    wide = groups.matching_parameters(model, request.float32, "float32")
+    for group in optimizer.param_groups:
+        splits = len({param in wide for param in group["params"]}) > 1
+        if splits and (scheduled or "initial_lr" in group):
+            raise ConfigError(
+                "float32 needs a further parameter group, which the optimizer's scheduler would "
+                'not drive. Give those parameters a group of their own, with "bits": 32.'
+            )
+    return wide
+
+
+def _keep_in_float32(optimizer: torch.optim.Optimizer, wide: set[torch.Tensor]) -> None:
+    """New groups go last, so that the others keep their numbers."""
+    for group in list(optimizer.param_groups):
+        moves = [param in wide for param in group["params"]]
+        if any(moves) and all(moves):
+            group["bits"] = 32
+        elif any(moves) and group["bits"] != 32:
+            moved = {**group, "bits": 32}
+            for key in group.keys() & {"params", "param_names"}:
+                entries = list(zip(group[key], moves, strict=True))
+                moved[key] = [entry for entry, move in entries if move]
+                group[key] = [entry for entry, move in entries if not move]
+            optimizer.param_groups.append(moved)

@@ -1,0 +1,1 @@
+"""What an optimizer keeps for each parameter, in memory and in state dicts."""

@@ -1,0 +1,73 @@
+"""Fitting a full state dict to a dsquant optimizer, before PyTorch distributes it.
+
+PyTorch sends a rank only the entries that its optimizer has under the same keys. Of float moments
+for quantized ones, or the reverse, every rank but the first would get the step count alone.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten_with_path
+
+from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.build import arguments as options
+from dsquant.optim.state import state_dict
+from dsquant.optim.state.placement import Home, Placement, local
+from dsquant.tensors import patching
+from dsquant.utils import ranks
+
+
+def install(module: Any) -> None:
+    # The one function behind set_state_dict and set_optimizer_state_dict.
+    otherwise = "set_state_dict may drop a full state dict's moments if they have another form"
+    patching.wrap(module, "_load_optim_state_dict", _load, otherwise)
+
+
+def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    info, saved = arguments["info"], arguments["state_dict"]
+    ours = [each for each in arguments["optimizers"] if isinstance(each, QuantizedOptimizer)]
+    # FSDP1 distributes floats itself.
+    if not ours or not (info.handle_optim and info.full_state_dict) or info.fsdp_modules:
+        return original(**arguments)
+    near = local(next(arguments["model"].parameters())).device
+    together = ranks.failing_together(near=near, name_rank=False)
+    with together if info.broadcast_from_rank0 else contextlib.nullcontext():
+        for optimizer in ours if "state" in (saved or ()) else ():  # accelerate passes None
+            saved = _fitted(saved, optimizer, info.fqn_param_mapping)
+    original(**arguments | {"state_dict": saved})
+
+
+@torch.no_grad()
+def _fitted(
+    saved: dict[str, Any], optimizer: QuantizedOptimizer[Any], names: dict[Any, Any]
+) -> dict[str, Any]:
+    """A copy with this optimizer's states in the form that it would save itself."""
+    states, own = dict(saved["state"]), set()
+    for param, settings in optimizer._each_parameter():
+        own.update(names.get(param, ()))
+        for name in (name for name in names.get(param, ()) if states.get(name)):
+            storage = optimizer._storage(param, settings)
+            whole = torch.empty(param.shape, device="meta")
+            codecs, _, layout, *_ = storage.placement
+            storage = storage._replace(placement=Placement(codecs, layout, layout, 0, layout.cols))
+            expected = storage._replace(home=Home(whole.device)).new_state(whole, 0)
+            if _form(states[name]) != _form(state_dict.pack(expected)):
+                storage = storage._replace(home=Home(torch.device("cpu")))
+                key = optimizer._identity(param).noise_key
+                state = optimizer._unpack(states[name], whole, storage, f"the saved {name!r}", key)
+                states[name] = state_dict.pack(state)
+    # PyTorch stops at a setting that the optimizer's own groups lack.
+    foreign = {*options.KEYWORDS, "amsgrad"}.difference(*optimizer.param_groups)
+    groups = [
+        {key: group[key] for key in group if key not in foreign or own.isdisjoint(group["params"])}
+        for group in saved["param_groups"]
+    ]
+    return {**saved, "state": states, "param_groups": groups}
+
+
+def _form(state: Any) -> dict[Any, Any]:
+    return {path: getattr(leaf, "shape", None) for path, leaf in tree_flatten_with_path(state)[0]}

@@ -1,0 +1,86 @@
+"""The corrections that `master_bits` keeps beside 16-bit weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dsquant.errors import CheckpointError
+from dsquant.formats.state import CORRECTION_DTYPES
+from dsquant.kernels.reference import masters
+from dsquant.kernels.reference.codecs import NEAREST
+from dsquant.optim.state.placement import distribute_like, local
+
+KEY = "master_correction"
+VERSION = 1
+
+
+def correction_dtype(param: torch.Tensor, master_bits: int) -> torch.dtype | None:
+    return None if param.dtype == torch.float32 else CORRECTION_DTYPES.get(master_bits)
+
+
+def bits_of(correction: torch.Tensor) -> int:
+    return 24 if correction.dtype == torch.int8 else 32
+
+
+def as_floats(correction: torch.Tensor) -> torch.Tensor:
+    """In steps of a 32-bit master's last bit, whatever the master's bits."""
+    return correction.float() * (1 << 32 - bits_of(correction))
+
+
+def pack(correction: torch.Tensor) -> dict[str, Any]:
+    """The stored form, which shares memory. It holds bytes, since collectives take no int16."""
+    shard = local(correction)
+    parts = shard.unsqueeze(-1).view(torch.uint8)
+    shape = (*correction.shape, shard.element_size())
+    return {"version": VERSION, "bytes": distribute_like(correction, parts, shape)}
+
+
+def stored_tensor(saved: Any, shape: torch.Size, name: str) -> torch.Tensor:
+    """The tensor in what `pack` or `as_floats` made, checked against the parameter's shape."""
+    tensor, dtype, shapes = saved, torch.float32, [tuple(shape)]
+    if isinstance(saved, Mapping):
+        if saved.get("version") != VERSION:
+            raise CheckpointError(
+                f"{name} has format version {saved.get('version')!r}, and this dsquant reads "
+                f"{VERSION}. Upgrade dsquant."
+            )
+        tensor, dtype, shapes = saved.get("bytes"), torch.uint8, [(*shape, 1), (*shape, 2)]
+    if not torch.is_tensor(tensor) or tensor.dtype != dtype or tuple(tensor.shape) not in shapes:
+        raise CheckpointError(f"{name} should hold {dtype} of a shape among {shapes}")
+    return tensor
+
+
+def from_stored(shard: torch.Tensor) -> torch.Tensor:
+    if shard.dtype != torch.uint8:
+        return shard
+    return shard.contiguous().view(CORRECTION_DTYPES[16 + 8 * shard.shape[-1]]).squeeze(-1)
+
+
+def recode(saved: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """A correction, or `as_floats` of one, as a correction of `dtype`."""
+    if saved.dtype == dtype:
+        return saved
+    saved = saved if saved.is_floating_point() else as_floats(saved)
+    if not (saved.abs() <= 2**15).all():
+        raise CheckpointError(f"{name} is damaged: it holds values that no correction has")
+    limits = torch.iinfo(dtype)
+    return (saved / (1 << 16 - limits.bits)).round().clamp(limits.min, limits.max).to(dtype)
+
+
+def join(weight: torch.Tensor, correction: torch.Tensor | None) -> torch.Tensor:
+    """A float32 copy of a master weight."""
+    if correction is None or weight.dtype == torch.float32:
+        return weight.to(torch.float32, copy=True)
+    return masters.join(weight, correction.to(weight.device))
+
+
+def split(values: torch.Tensor, dtype: torch.dtype, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The nearest master weight."""
+    nearest = torch.tensor(NEAREST, device=values.device)
+    return masters.split(values.float(), dtype, bits, nearest)
+
+
+def export(param: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
+    values = join(local(param).detach(), local(state[KEY]) if KEY in state else None)
+    return distribute_like(param, values, tuple(param.shape))  # type: ignore[no-any-return]

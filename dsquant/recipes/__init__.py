@@ -1,1 +1,0 @@
-"""The programs that the commands and launch/ start."""

@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: files, ranks, memory and the log."""
