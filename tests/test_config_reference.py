@@ -1,4 +1,4 @@
-"""docs/config.md against the schemas."""
+"""docs/reference/config.md against the schemas."""
 
 import inspect
 import re
@@ -15,7 +15,7 @@ from dsquant.optim.build import registry, replace
 from dsquant.weights.settings import WeightSettings
 from tests.support import ROOT
 
-PAGE = (ROOT / "docs/config.md").read_text()
+PAGE = (ROOT / "docs/reference/config.md").read_text()
 REQUIRED = inspect.Parameter.empty
 
 

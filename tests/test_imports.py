@@ -1,4 +1,4 @@
-"""The package's imports keep to docs/architecture.md."""
+"""The package's imports keep to docs/developers/architecture.md."""
 
 import ast
 import graphlib

@@ -16,7 +16,7 @@ from tests.hf.support import TOKENS, tiny
 from tests.nvme import needs_nvme
 from tests.support import ROOT
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {page.stem: page for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 ON_OPTIMIZERS = ["optimizers", "migrating"]
 ON_WEIGHTS = ["weights", "observers", "models", "fp-quant"]
 ON_TRAINER = ["README", "trainer"]

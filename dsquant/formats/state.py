@@ -1,6 +1,6 @@
 """What quantized state consists of: codecs, block layouts, and the tensors that hold them.
 
-`reference/` has the arithmetic; docs/state-format.md has the reasons.
+`reference/` has the arithmetic; docs/developers/state-format.md has the reasons.
 """
 
 import math

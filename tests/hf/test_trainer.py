@@ -138,7 +138,7 @@ def through_trainers_seam(folder, *flags):
 
     import dsquant.hf.trainer  # before the patch below
 
-    manual = (ROOT / "docs/trainer.md").read_text()
+    manual = (ROOT / "docs/training/trainer.md").read_text()
     snippet = next(s for s in re.findall(r"```python\n(.*?)```", manual, re.S) if "Trainer(" in s)
     snippet = snippet.replace("from transformers import Trainer", "")
 

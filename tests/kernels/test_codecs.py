@@ -1,4 +1,4 @@
-"""The codecs against docs/state-format.md, written out here as tables, one block at a time."""
+"""The codecs against docs/developers/state-format.md, written out as tables, a block at a time."""
 
 import math
 

@@ -124,7 +124,7 @@ def test_when_nothing_fits_nothing_is_written(plan_large, tmp_path):
 
 
 def test_the_manual_shows_what_is_printed(plan_large):
-    page = (ROOT / "docs/choosing.md").read_text()
+    page = (ROOT / "docs/setup/choosing.md").read_text()
     (arguments,) = re.findall(r"^dsquant plan (.+)", page, re.MULTILINE)
     printed = [line.split() for line in plan_large(arguments)[1].splitlines()]
     (shown,) = re.findall(r"```text\n(Set-up.*?)```", page, re.DOTALL)

@@ -1,1 +1,1 @@
-"""What converting a checkpoint takes under any engine. docs/convert.md is the manual."""
+"""What converting a checkpoint takes under any engine. docs/training/convert.md is the manual."""
