@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import dsquant
+from dsquant.optim.state.state_dict import pack
 
 
 class Network(nn.Sequential):
@@ -86,7 +86,7 @@ def weights(engine):
 
 def state(engine):
     states = engine.basic_optimizer.state.values()
-    return [dsquant.optim.state_dict.pack(state) for state in states]
+    return [pack(state) for state in states]
 
 
 @contextlib.contextmanager
