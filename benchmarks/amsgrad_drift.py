@@ -20,7 +20,7 @@ class WithRoundedAverage(dsquant.AdamW):
     rule = rules.Rule("adamw_amsgrad", (*rules.ADAMW.moments, rules.ADAMW_AMSGRAD.moments[2]))
 
     @classmethod
-    def _moments_of(cls, group: Any) -> Any:
+    def moments_of(cls, group: Any) -> Any:
         return cls.rule.moments
 
     def _update_rule(self, settings: Any, step: int) -> Any:

@@ -101,7 +101,11 @@ def main() -> None:
     for family, members in shadows.items():
         (_, exact), *others = members.items()
         for name, shadow in others:
-            moments = map(relative, shadow.moments(family._moments), exact.moments(family._moments))
+            moments = map(
+                relative,
+                shadow.moments(family.moments_of({})),
+                exact.moments(family.moments_of({})),
+            )
             errors = (
                 f"{(shadow.error / exact.size) ** 0.5:.3f} | {relative(shadow.path, exact.path)}"
             )

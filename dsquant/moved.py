@@ -13,6 +13,8 @@ MOVED = {
     "kernels.fp4": "formats.fp4",
     "kernels.integers": "formats.integers",
     "kernels.packing": "formats.packing",
+    "optim.base.Identity": "optim.state.keeper:ParameterInfo",
+    "optim.options": "optim.build.arguments",
     "weights.carrier": "weights.flat_parameter",
 }
 

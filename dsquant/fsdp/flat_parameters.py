@@ -1,8 +1,4 @@
-"""Recognising FSDP1's parameters, by FSDP1's private names.
-
-This is here rather than in dsquant.fsdp because a job that forgot to import that would save one
-rank's state in place of all ranks', without an error.
-"""
+"""Recognising FSDP1's parameters, by FSDP1's private names."""
 
 import gc
 

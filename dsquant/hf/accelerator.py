@@ -94,6 +94,6 @@ def _prepare(original: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
 
 def _make_state_under_fsdp1(optimizer: QuantizedOptimizer[Any]) -> None:
     """accelerate reads a sharded checkpoint into the state that exists, and drops the rest."""
-    for param, settings in optimizer._each_parameter():
+    for param, settings in optimizer.each_parameter():
         if flat_parameters.is_flattened(param) and param.requires_grad and param.numel():
-            optimizer._current_state(param, settings)
+            optimizer.ensure_state(param, settings)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from dsquant.optim.state.placement import local
+from dsquant.fsdp.dtensors import local
 from dsquant.tensors import QuantizedWeight
 
 

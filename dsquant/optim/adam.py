@@ -72,8 +72,6 @@ class Adam(QuantizedOptimizer[AdamSettings]):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         stated = "decoupled_weight_decay" in param_group
         super().add_param_group(param_group)
-        if param_group.get("amsgrad"):
-            self._moments = rules.ADAMW_AMSGRAD.moments
         if not stated:
             self._warn_of_unstated_decay(param_group)
 
@@ -94,7 +92,7 @@ class Adam(QuantizedOptimizer[AdamSettings]):
             )
 
     @classmethod
-    def _moments_of(cls, group: Mapping[str, Any]) -> tuple[rules.Moment, ...]:
+    def moments_of(cls, group: Mapping[str, Any]) -> tuple[rules.Moment, ...]:
         return (rules.ADAMW_AMSGRAD if group.get("amsgrad") else rules.ADAMW).moments
 
     def _update_rule(self, settings: AdamSettings, step: int) -> tuple[rules.Rule, rules.Scalars]:

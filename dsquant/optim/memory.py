@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dsquant.errors import ConfigError
+from dsquant.fsdp.dtensors import local
 from dsquant.optim.state import master_weights
-from dsquant.optim.state.placement import local
 from dsquant.optim.step import in_backward
 from dsquant.tensors import QuantizedState
 

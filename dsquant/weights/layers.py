@@ -8,7 +8,7 @@ from torch import nn
 
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.formats.packing import Packing
-from dsquant.optim.state.placement import distribute_like
+from dsquant.fsdp.dtensors import distribute_like
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.flat_parameter import adapt_class, layout_of, to_carrier
 from dsquant.weights.selection import stored_weight

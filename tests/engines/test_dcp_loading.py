@@ -22,7 +22,7 @@ from torch.distributed.tensor import init_device_mesh
 
 import dsquant
 from dsquant import DSQuantError, QuantizedState
-from dsquant.optim.state.placement import local
+from dsquant.fsdp.dtensors import local
 from tests.engines import fsdp_jobs
 from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical, floats, snapshot, train

@@ -43,7 +43,7 @@ def parked_between_steps(config, includes):
     from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 
     engine, control = start(config), start(config)
-    home = "cpu" if engine.basic_optimizer._options.paged else engine.optimizer.device
+    home = "cpu" if engine.basic_optimizer.options.paged else engine.optimizer.device
     for step, (include, (pinned, non_blocking)) in enumerate(zip(includes, itertools.cycle(WAYS))):
         on_gpu = sum(tensor.nbytes for tensor in stored_tensors(engine) if not tensor.is_cpu)
         allocated = torch.accelerator.memory_allocated()
@@ -58,7 +58,7 @@ def parked_between_steps(config, includes):
         assert all(tensor.device == torch.device(home) for tensor in stored_tensors(engine))
         assert dsquant.memory_report(engine).state == dsquant.memory_report(control).state
         if step:  # ZeRO's views must show the state that the next step reads
-            name = engine.basic_optimizer._moments[0].name
+            name = engine.basic_optimizer.moments[0].name
             for each in (engine, control):
                 param = each.module[2].weight
                 halved = safe_get_full_optimizer_state(param, name) / 2

@@ -38,7 +38,7 @@ def interrupted_and_not(config, folder):
     extra = not engine.zero_optimization() and engine.optimizer is not engine.basic_optimizer
     assert steps == {12 - engine.skipped_steps + extra}, steps
     assert (0 < engine.skipped_steps < 8) == ("fp16" in config and not extra)
-    first = resumed.basic_optimizer._moments[0].name
+    first = resumed.basic_optimizer.moments[0].name
     kinds = {type(s[first]) for p, s in resumed.basic_optimizer.state.items() if p.numel() > 2000}
     assert kinds == {QuantizedState}
     keys = [state["noise_key"] for state in state(resumed)]

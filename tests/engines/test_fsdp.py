@@ -18,7 +18,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import dsquant
 from dsquant import DSQuantError, QuantizedState
-from dsquant.optim.state.placement import local
+from dsquant.fsdp.dtensors import local
 from tests.engines.fsdp_jobs import feed, gathered, mesh, start, train, whole
 from tests.support import assert_identical, every_other
 

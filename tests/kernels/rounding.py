@@ -54,7 +54,7 @@ def assert_within_rounding(actual, expected):
         level = weight.abs().clamp(min=kind.tiny) * kind.eps / 2**further_bits
         slack = 2**-22 * weight.abs() + 10 * CLOSE * group["lr"]
         assert_between(master(param, state), weight, weight - level, weight + level, slack)
-        for kind in expected._moments:
+        for kind in expected.moments:
             moment = twin_state[kind.name]
             least, values, most = (neighbours(moment, direction) for direction in (-1, 0, 1))
             on_a_grid = isinstance(moment, QuantizedState) and not kind.signed

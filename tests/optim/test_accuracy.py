@@ -148,7 +148,7 @@ def test_slow_averages_neither_stall_nor_drift(bits):
             if step == 1000:
                 param.grad[:, 1:64] = 0
             optimizer.step()
-        moments = {m.name: floats(optimizer.state[param][m.name]) for m in optimizer._moments}
+        moments = {m.name: floats(optimizer.state[param][m.name]) for m in optimizer.moments}
         assert moments.pop("exp_avg")[:, 1:64].abs().max() < 1e-30
         results.append(
             [m[:, part].mean() for m in moments.values() for part in (slice(1, 64), slice(64, 128))]

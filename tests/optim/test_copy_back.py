@@ -24,7 +24,7 @@ def test_one_pass_equals_scaling_stepping_and_casting(device, dtype):
         fused.grad = torch.randn(4613)
         fused.grad[5] = torch.inf
         plain.grad = fused.grad * scale
-        ours._copy_back = CopyBack(scale, padded[1:-1])
+        ours.copy_back = CopyBack(scale, padded[1:-1])
         ours.step()
         theirs.step()
         assert_identical(snapshot(ours), snapshot(theirs))
@@ -42,7 +42,7 @@ def assert_rounds_as_a_cast(dtype):
     param.grad, copy = torch.zeros_like(param), torch.empty_like(param, dtype=dtype)
     expected = param.detach().to(dtype)
     optimizer = dsquant.AdamW([param], lr=0)
-    optimizer._copy_back = CopyBack(1.0, copy)
+    optimizer.copy_back = CopyBack(1.0, copy)
     optimizer.step()
     assert torch.equal(copy.isnan(), expected.isnan())
     numbers = ~expected.isnan()

@@ -60,7 +60,7 @@ def test_state_loads_from_torchs_sgd_and_bitsandbytes_lion():
         param, before = torch.nn.Parameter(twin.detach().clone()), twin.detach().clone()
         optimizer = cls([param], bits=32)
         optimizer.load_state_dict(source.state_dict())
-        assert floats(optimizer.state[param][cls._moments[0].name]).any()
+        assert floats(optimizer.state[param][cls.moments_of({})[0].name]).any()
         train(source, [3])
         train(optimizer, [3])
         assert (param - twin).norm() < 0.03 * (twin - before).norm()

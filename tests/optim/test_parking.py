@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_map_only
 
 import dsquant
-from dsquant.optim.state.placement import local
+from dsquant.fsdp.dtensors import local
 from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical
 

@@ -62,7 +62,7 @@ def test_a_name_steps_as_its_peer_does(peer, defaults):
     for mine, expected, error in zip(ours, theirs, (1e-3, rounding), strict=True):
         assert (mine - expected).norm() < error * expected.norm()
     assert optimizer.defaults["bits"] == bits
-    assert optimizer._options.paged == name.startswith("Paged")
+    assert optimizer.options.paged == name.startswith("Paged")
 
 
 @pytest.mark.parametrize("peer", PEERS)

@@ -98,7 +98,7 @@ def test_one_of_ours_changes_only_in_what_is_asked():
     groups[1]["bits"] = 32
     optimizer = quantize(dsquant.Lion(groups, bits=4, seed=5), paged=True)
     assert [(g["bits"], g["seed"]) for g in optimizer.param_groups] == [(4, 5), (32, 5)]
-    assert optimizer._options.paged
+    assert optimizer.options.paged
     quantize(optimizer, bits=8, master_bits=24)
     assert [(g["bits"], g["master_bits"]) for g in optimizer.param_groups] == [(8, 24), (32, 24)]
 

@@ -25,8 +25,8 @@ from dsquant.formats.state import Codec, Encoded, Layout
 from dsquant.kernels import noise
 from dsquant.kernels.rules import Moment
 from dsquant.optim.state import master_weights
+from dsquant.optim.state.buffers import step_counter
 from dsquant.optim.state.placement import place
-from dsquant.optim.state.state_dict import step_counter
 from dsquant.tensors import stored
 
 _BYTES_PER_ITEM = 2304  # more than torch.save and the metadata add to a chunk or a small value

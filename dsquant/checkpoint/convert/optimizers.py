@@ -32,7 +32,7 @@ class Kind(NamedTuple):
 
     @property
     def moments(self) -> Moments:
-        moments: Moments = self.ours._moments_of({"amsgrad": self.amsgrad})
+        moments: Moments = self.ours.moments_of({"amsgrad": self.amsgrad})
         return moments
 
 

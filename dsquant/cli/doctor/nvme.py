@@ -108,7 +108,7 @@ def _state(values: _Config, path: Path) -> tuple[int, int]:
         optimizer = registry.check(values.optimizer)
         stated = request.arguments if request else {}
         bits = stated.get("bits", optimizer.defaults["bits"])
-        return len(optimizer._moments), rules.mean_bits(optimizer._moments, bits)
+        return len(optimizer.moments), rules.mean_bits(optimizer.moments, bits)
     if request is None:
         return 2, 32
     settings = values.optimizer.get("params")

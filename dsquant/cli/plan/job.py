@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        return registry.CLASSES[f"DSQuant{self.optimizer}"]._moments_of({"amsgrad": self.amsgrad})
+        return registry.CLASSES[f"DSQuant{self.optimizer}"].moments_of({"amsgrad": self.amsgrad})
 
     def trained(self, setup: SetUp) -> list[Weight]:
         return self.model.adapters if setup.frozen else self.model.weights

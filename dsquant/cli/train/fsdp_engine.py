@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from dsquant.cli.train import training_state
 from dsquant.cli.train.fsdp_settings import Settings
 from dsquant.errors import ConfigError
+from dsquant.fsdp.dtensors import local
 from dsquant.kernels.backends import fastest_device
 from dsquant.optim.build import registry as named
-from dsquant.optim.state.placement import local
 from dsquant.utils.ranks import local_rank
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "pure_bf16": torch.bfloat16, "fp16": torch.float16}

@@ -43,7 +43,7 @@ class Settings(pydantic.BaseModel):
         return self
 
     def releases_gradients(self) -> bool:
-        return registry.check(self.optimizer)._options.gradient_release
+        return registry.check(self.optimizer).options.gradient_release
 
     def accumulation_on(self, ranks: int) -> int:
         """Micro-batches per step."""

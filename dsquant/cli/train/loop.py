@@ -18,11 +18,11 @@ from dsquant.cli.train import checkpoints, engines, frozen
 from dsquant.cli.train.engines import Options, Trainer
 from dsquant.cli.train.run_folder import RunFolder
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.fsdp.dtensors import local
 from dsquant.hf import lora, models
 from dsquant.kernels.noise import digest
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
-from dsquant.optim.state.placement import local
 
 _ADAPTER = "adapter"
 
@@ -92,7 +92,7 @@ def _fixed_settings(options: Options, trainer: Trainer, corpus: data.Corpus) -> 
     if isinstance(trainer.optimizer, QuantizedOptimizer):
         optimizer.setdefault("optimizer.params.master_bits", 16)
         optimizer.setdefault("optimizer.params.amsgrad", False)
-        optimizer["optimizer.params.min_8bit_size"] = trainer.optimizer._options.min_8bit_size
+        optimizer["optimizer.params.min_8bit_size"] = trainer.optimizer.options.min_8bit_size
     return {
         "--sequence-length": options.sequence_length,
         "--seed": options.seed,

@@ -32,8 +32,8 @@ def buffers_needed(swap_config: Any) -> int:
 
 def _locked_bytes(swap_config: Any, optimizer: Any, elements: int) -> int:
     """At most, so that one error gives the whole figure."""
-    bits = mean_bits(optimizer._moments, max(group["bits"] for group in optimizer.param_groups))
-    return locked_bytes(elements, sub_groups_in_memory(swap_config), len(optimizer._moments), bits)
+    bits = mean_bits(optimizer.moments, max(group["bits"] for group in optimizer.param_groups))
+    return locked_bytes(elements, sub_groups_in_memory(swap_config), len(optimizer.moments), bits)
 
 
 class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]

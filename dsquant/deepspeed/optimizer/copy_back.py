@@ -83,11 +83,11 @@ def _step(zero: Any, sub_group: int, copy_back: CopyBack) -> None:
     if zero._swappable_optimizer_subgroup(sub_group):
         # DeepSpeed would scale these gradients later, and they are dropped after the step.
         zero._deferred_grad_scale.pop(sub_group, None)
-    zero.optimizer._copy_back = copy_back
+    zero.optimizer.copy_back = copy_back
     try:
         zero._optimizer_step(sub_group)
     finally:
-        zero.optimizer._copy_back = None
+        zero.optimizer.copy_back = None
 
 
 def _upload(original: Method, zero: Any, weights: torch.Tensor, master: torch.Tensor) -> None:

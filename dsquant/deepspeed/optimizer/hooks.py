@@ -118,7 +118,7 @@ def _check_client(engine: Any, client: torch.optim.Optimizer) -> None:
 
 
 def _refuse_release(optimizer: QuantizedOptimizer[Any]) -> None:
-    if optimizer._options.gradient_release:
+    if optimizer.options.gradient_release:
         raise ConfigError(
             "gradient_release does not work under DeepSpeed, which reduces, scales and clips "
             "gradients after the backward pass. Remove it, or use FSDP2."
@@ -165,11 +165,11 @@ def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
     size = elements = float32_size = 0
     backends = set()
     for position, (group, master, shape) in enumerate(compat.masters(engine)):
-        optimizer._adopt(master, (group, position, rank), ranks)
+        optimizer.adopt(master, (group, position, rank), ranks)
         like = torch.empty(shape, dtype=master.dtype, device="meta")
-        settings = optimizer._settings(optimizer.param_groups[group], group)
-        smallest = optimizer._options.min_8bit_size
-        moments = optimizer._moments_of(optimizer.param_groups[group])
+        settings = optimizer.settings_of(group)
+        smallest = optimizer.options.min_8bit_size
+        moments = optimizer.moments_of(optimizer.param_groups[group])
         placement = place(like, moments, settings.bits, ranks, smallest)
         state_size = sum(placement.layout.nbytes(codec) for codec in placement.codecs)
         if correction := master_weights.correction_dtype(master, settings.master_bits):

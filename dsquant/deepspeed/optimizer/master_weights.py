@@ -80,14 +80,14 @@ def _prepare(engine: Any) -> int | None:
     optimizer = engine.basic_optimizer
     if not isinstance(optimizer, QuantizedOptimizer) or not engine.zero_optimization():
         raise UnsupportedError("float32 master weights need a dsquant optimizer and ZeRO 1, 2 or 3")
-    settings = [optimizer._settings(*pair[::-1]) for pair in enumerate(optimizer.param_groups)]
+    settings = list(map(optimizer.settings_of, range(len(optimizer.param_groups))))
     bits = {each.master_bits for each in settings}
     if bits == {16} or not engine.bf16_master_weights_and_gradients():
         return None
     if len(bits) > 1:
         raise UnsupportedError(f"the groups must agree on master_bits for this, and have {bits}")
     for group, master, _ in compat.masters(engine):
-        optimizer._current_state(master, settings[group])
+        optimizer.ensure_state(master, settings[group])
     if not engine.zero_optimization_partition_weights():
         compat.forget_state_views(engine.optimizer)
         engine.optimizer._lazy_init_hp_params_optimizer_state()

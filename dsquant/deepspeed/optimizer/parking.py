@@ -109,7 +109,7 @@ def _reload(original: Method, zero: Any, non_blocking: bool = False) -> None:
         weight, device = zero.dsquant_parked_weights[-1]
         weight.data = weight.data.to(device, non_blocking=non_blocking)
         zero.dsquant_parked_weights.pop()
-    if quantized and not zero.optimizer._options.paged:
+    if quantized and not zero.optimizer.options.paged:
         for master, state, key in _state_entries(zero):
             if not state[key].is_meta:
                 state[key] = state[key].to(master.device, non_blocking=non_blocking)

@@ -43,7 +43,7 @@ def block_to_build(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
         ours = _translate(name, given.get("params") or {})
     stated = registry.check(ours)
     for key, value in request.arguments.items():
-        has = {**stated.defaults, **vars(stated._options)}.get(key, value)
+        has = {**stated.defaults, **vars(stated.options)}.get(key, value)
         if key in ours["params"] and has != value:
             raise ConfigError(
                 f"optimizer.params.{key} is {has}, and dsquant.optimizer.{key} is {value}. "

@@ -15,10 +15,10 @@ from pydantic import BaseModel, ConfigDict
 from dsquant import config
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.optim import groups
-from dsquant.optim.build import registry
-from dsquant.optim.build import arguments as options
 from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.build import arguments as options
+from dsquant.optim.build import registry
 from dsquant.optim.sgd import SGD
 
 Group = dict[str, Any]
@@ -123,9 +123,9 @@ def check(
         _stand_in(optimizer, request, known)
         return
     for key, value in request.arguments.items():
-        if optimizer._implied.get(key, value) != value:
+        if optimizer.implied.get(key, value) != value:
             raise ConfigError(
-                f"{type(optimizer).__name__} has {key}={optimizer._implied[key]}, and dsquant is "
+                f"{type(optimizer).__name__} has {key}={optimizer.implied[key]}, and dsquant is "
                 f"asked for {value}. Remove one of the two."
             )
 
@@ -205,8 +205,8 @@ def _step_that_schedulers_see(optimizer: torch.optim.Optimizer) -> Callable[...,
 def _apply(optimizer: QuantizedOptimizer[Any], request: OptimizerBlock) -> None:
     """A group keeps what it has otherwise than the optimizer, such as 32 bits."""
     arguments = request.arguments
-    whole = {key: arguments.pop(key) for key in arguments.keys() & vars(optimizer._options).keys()}
-    optimizer._options = optimizer._options.model_copy(update=whole)
+    whole = {key: arguments.pop(key) for key in arguments.keys() & vars(optimizer.options).keys()}
+    optimizer.options = optimizer.options.model_copy(update=whole)
     for key, value in arguments.items():
         before = optimizer.defaults.get(key, OptimizerBlock.model_fields[key].default)
         if value != before:

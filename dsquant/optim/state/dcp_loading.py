@@ -19,12 +19,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 import wrapt
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from dsquant.errors import CheckpointError
 from dsquant.formats.state import Encoded, Layout
-from dsquant.optim.state import master_weights, moments, state_dict
-from dsquant.optim.state.placement import cut_dimensions, distribute_like, local
+from dsquant.fsdp.dtensors import cut_dimensions, distribute_like, local, local_shape, shard_like
+from dsquant.optim.state import master_weights, state_dict
+from dsquant.optim.state.buffers import bits_of
 from dsquant.tensors import QuantizedState, patching, stored
 
 _GROUP = re.compile(r"(((?:.*?\.)??)param_groups\..+\.)lr")
@@ -200,14 +200,14 @@ class _Fit:
             raise _Misfit(f"{key} is {_shape(entry)} in the checkpoint, not {tuple(target.shape)}")
         if whole and entry is not None and _keeps_blocks_whole(entry, whole):
             self._wanted[key] = target  # quantized a chunk at a time, as it is read
-            self._conversions.add(f"32-bit optimizer state to {moments.bits_of(target)} bits")
+            self._conversions.add(f"32-bit optimizer state to {bits_of(target)} bits")
             return
         aside = self._read_aside(key, target)
 
         def convert() -> None:
             shard = state_dict.local_shard(aside[key], target, whole, key)
             local(target).copy_(shard)
-            if (before := moments.bits_of(shard)) != (after := moments.bits_of(target)):
+            if (before := bits_of(shard)) != (after := bits_of(target)):
                 self._conversions.add(f"{before}-bit optimizer state to {after} bits")
 
         self._afterwards.append(convert)
@@ -229,7 +229,7 @@ class _Fit:
 
         def convert() -> None:
             saved = master_weights.stored_tensor(aside[key], stored_bytes.shape[:-1], key)
-            shard = master_weights.from_stored(state_dict.shard_like(saved, stored_bytes, key))
+            shard = master_weights.from_stored(shard_like(saved, stored_bytes, key))
             correction = master_weights.from_stored(local(stored_bytes))
             correction.copy_(master_weights.recode(shard, correction.dtype, key))
             if correction.dtype == torch.int8:
@@ -280,21 +280,15 @@ def _keeps_blocks_whole(entry: Any, layout: Layout) -> bool:
     return all(layout.can_cut(dim, index) for dim, index in cuts)
 
 
-def _local_shape(shape: Iterable[int], like: torch.Tensor | None) -> tuple[int, ...]:
-    if not isinstance(like, DTensor):
-        return tuple(shape)
-    return compute_local_shape_and_global_offset(tuple(shape), like.device_mesh, like.placements)[0]
-
-
 def _buffer(entry: Any, like: Any = None) -> Any:
-    shard = torch.zeros(_local_shape(entry.size, like), dtype=entry.properties.dtype, device="cpu")
+    shard = torch.zeros(local_shape(entry.size, like), dtype=entry.properties.dtype, device="cpu")
     return distribute_like(like, shard, tuple(entry.size))
 
 
 def _as_state(encoded: Encoded) -> tuple[Layout, torch.Tensor]:
     """The whole layout, and the moment whose stored form this is. They share memory."""
     codec, whole, codes, scales = encoded
-    layout = Layout(_local_shape(whole.shape, codes), whole.block_size, whole.row_dims)
+    layout = Layout(local_shape(whole.shape, codes), whole.block_size, whole.row_dims)
     shard = QuantizedState(Encoded(codec, layout, local(codes), local(scales)))
     return whole, distribute_like(codes, shard, whole.shape)
 

@@ -7,8 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dsquant.errors import CheckpointError
+from dsquant.fsdp.dtensors import distribute_like, local
 from dsquant.kernels.rules import Moment
-from dsquant.optim.state.placement import distribute_like, local
 
 _BITSANDBYTES_NEST = "__bnb_optimizer_quant_state__"
 _BITSANDBYTES_BLOCK = 256

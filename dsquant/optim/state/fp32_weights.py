@@ -1,22 +1,20 @@
 """A model's master weights, out to float32 and back in."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from dsquant.errors import UnsupportedError
 from dsquant.fsdp import flat_parameters
+from dsquant.fsdp.dtensors import local
 from dsquant.optim.state import master_weights
-from dsquant.optim.state.placement import local
-
-if TYPE_CHECKING:
-    from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.state.keeper import StateKeeper
 
 
-def _trained(optimizer: "QuantizedOptimizer[Any]", model: torch.nn.Module) -> dict[str, Any]:
+def _trained(optimizer: StateKeeper[Any], model: torch.nn.Module) -> dict[str, Any]:
     """The entries of the model's state dict that are the optimizer's parameters."""
-    ours = {param for param, _ in optimizer._each_parameter() if param.requires_grad}
+    ours = {param for param, _ in optimizer.each_parameter() if param.requires_grad}
     if any(map(flat_parameters.is_flattened, ours)):
         raise UnsupportedError("FSDP1 flattens its parameters; use FSDP2 for float32 weights")
     entries = model.state_dict(keep_vars=True)
@@ -31,7 +29,7 @@ def _trained(optimizer: "QuantizedOptimizer[Any]", model: torch.nn.Module) -> di
     return found
 
 
-def export(optimizer: "QuantizedOptimizer[Any]", model: torch.nn.Module) -> dict[str, Any]:
+def export(optimizer: StateKeeper[Any], model: torch.nn.Module) -> dict[str, Any]:
     trained = _trained(optimizer, model)
     # Tied entries stay one tensor.
     floats = {
@@ -44,14 +42,14 @@ def export(optimizer: "QuantizedOptimizer[Any]", model: torch.nn.Module) -> dict
 
 @torch.no_grad()
 def load(
-    optimizer: "QuantizedOptimizer[Any]", model: torch.nn.Module, state_dict: Mapping[str, Any]
+    optimizer: StateKeeper[Any], model: torch.nn.Module, state_dict: Mapping[str, Any]
 ) -> None:
     keys = {param: key for key, param in _trained(optimizer, model).items()}
     model.load_state_dict(state_dict)
-    for param, settings in optimizer._each_parameter():
+    for param, settings in optimizer.each_parameter():
         if param.requires_grad:
             # For all of them: a distributed checkpoint loads only the states that exist, if any do.
-            state = optimizer._current_state(param, settings)
+            state = optimizer.ensure_state(param, settings)
             if master_weights.KEY in state and param in keys:
                 values = local(state_dict[keys[param]]).to(local(param).device)
                 weight, correction = master_weights.split(values, param.dtype, settings.master_bits)

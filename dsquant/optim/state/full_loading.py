@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten_with_path
 
+from dsquant.fsdp.dtensors import local
 from dsquant.optim.base import QuantizedOptimizer
-from dsquant.optim.build import arguments as options
+from dsquant.optim.build import arguments
 from dsquant.optim.state import state_dict
-from dsquant.optim.state.placement import Home, Placement, local
+from dsquant.optim.state.placement import Placement
 from dsquant.tensors import patching
 from dsquant.utils import ranks
 
@@ -27,18 +28,18 @@ def install(module: Any) -> None:
 
 
 def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None:
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    info, saved = arguments["info"], arguments["state_dict"]
-    ours = [each for each in arguments["optimizers"] if isinstance(each, QuantizedOptimizer)]
+    call = inspect.signature(original).bind(*args, **kwargs).arguments
+    info, saved = call["info"], call["state_dict"]
+    ours = [each for each in call["optimizers"] if isinstance(each, QuantizedOptimizer)]
     # FSDP1 distributes floats itself.
     if not ours or not (info.handle_optim and info.full_state_dict) or info.fsdp_modules:
-        return original(**arguments)
-    near = local(next(arguments["model"].parameters())).device
+        return original(**call)
+    near = local(next(call["model"].parameters())).device
     together = ranks.failing_together(near=near, name_rank=False)
     with together if info.broadcast_from_rank0 else contextlib.nullcontext():
         for optimizer in ours if "state" in (saved or ()) else ():  # accelerate passes None
             saved = _fitted(saved, optimizer, info.fqn_param_mapping)
-    original(**arguments | {"state_dict": saved})
+    original(**call | {"state_dict": saved})
 
 
 @torch.no_grad()
@@ -47,21 +48,22 @@ def _fitted(
 ) -> dict[str, Any]:
     """A copy with this optimizer's states in the form that it would save itself."""
     states, own = dict(saved["state"]), set()
-    for param, settings in optimizer._each_parameter():
+    for param, settings in optimizer.each_parameter():
         own.update(names.get(param, ()))
         for name in (name for name in names.get(param, ()) if states.get(name)):
-            storage = optimizer._storage(param, settings)
-            whole = torch.empty(param.shape, device="meta")
-            codecs, _, layout, *_ = storage.placement
-            storage = storage._replace(placement=Placement(codecs, layout, layout, 0, layout.cols))
-            expected = storage._replace(home=Home(whole.device)).new_state(whole, 0)
-            if _form(states[name]) != _form(state_dict.pack(expected)):
-                storage = storage._replace(home=Home(torch.device("cpu")))
-                key = optimizer._identity(param).noise_key
-                state = optimizer._unpack(states[name], whole, storage, f"the saved {name!r}", key)
-                states[name] = state_dict.pack(state)
+            buffers, whole = (
+                optimizer.buffers_of(param, settings),
+                torch.empty(param.shape, device="meta"),
+            )
+            codecs, _, layout, *_ = buffers.placement
+            unsharded = Placement(codecs, layout, layout, 0, layout.cols)
+            buffers = buffers._replace(placement=unsharded, device=whole.device, pinned=False)
+            if _form(states[name]) != _form(state_dict.pack(buffers.new_state(whole, 0))):
+                buffers = buffers._replace(device=torch.device("cpu"))
+                state = optimizer.convert_state(states[name], whole, buffers, f"the saved {name!r}")
+                states[name] = state_dict.pack({"noise_key": optimizer.noise_key(param), **state})
     # PyTorch stops at a setting that the optimizer's own groups lack.
-    foreign = {*options.KEYWORDS, "amsgrad"}.difference(*optimizer.param_groups)
+    foreign = {*arguments.KEYWORDS, "amsgrad"}.difference(*optimizer.param_groups)
     groups = [
         {key: group[key] for key in group if key not in foreign or own.isdisjoint(group["params"])}
         for group in saved["param_groups"]

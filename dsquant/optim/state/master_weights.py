@@ -7,9 +7,9 @@ import torch
 
 from dsquant.errors import CheckpointError
 from dsquant.formats.state import CORRECTION_DTYPES
+from dsquant.fsdp.dtensors import distribute_like, local
 from dsquant.kernels.reference import masters
 from dsquant.kernels.reference.codecs import NEAREST
-from dsquant.optim.state.placement import distribute_like, local
 
 KEY = "master_correction"
 VERSION = 1

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.formats.state import CORRECTION_DTYPES, Encoded, Layout
 from dsquant.fsdp import flat_parameters
-from dsquant.optim.state import foreign, master_weights, moments
-from dsquant.optim.state.placement import cut_dimensions, distribute_like, local
-from dsquant.optim.state.storage import Storage, step_counter
+from dsquant.fsdp.dtensors import cut_dimensions, distribute_like, gathered, local, shard_like
+from dsquant.optim.state import foreign, master_weights
+from dsquant.optim.state.buffers import Buffers, as_moment, bits_of, step_counter
 from dsquant.tensors import QuantizedState, stored
 
 DROPS_CORRECTIONS = "master weights to the weights' own bits, without their corrections"
@@ -73,13 +72,10 @@ def _pack_moment(moment: Any) -> Any:
 
 
 def unpack(
-    saved: Mapping[str, Any],
-    param: torch.Tensor,
-    storage: Storage,
-    name: str,
+    saved: Mapping[str, Any], param: torch.Tensor, buffers: Buffers, name: str
 ) -> tuple[dict[str, Any], set[str]]:
-    """New live state as `storage` says, and a description of each conversion that this took."""
-    kinds, placement, home, _ = storage
+    """New live state as `buffers` says, and a description of each conversion that this took."""
+    kinds, placement = buffers.moments, buffers.placement
     saved = foreign.translate(saved, kinds, param.shape, name)
     needed = {"step", *(kind.name for kind in kinds)}
     if missing := needed - saved.keys():
@@ -97,16 +93,16 @@ def unpack(
         moment_name = f"{kind.name} of {name}"
         shard = local_shard(saved[kind.name], param, placement.whole, moment_name)
         try:
-            encoded = moments.recode(shard, codec, placement.layout, home)
+            encoded = buffers.recode(shard, codec)
         except ConfigError as error:
             raise CheckpointError(f"{moment_name}: {error}") from error
-        state[kind.name] = moments.wrap(param, encoded)
-        before = moments.bits_of(shard)
+        state[kind.name] = as_moment(param, encoded)
+        before = bits_of(shard)
         # FSDP1's state is always stored as floats.
         if before != codec.bits and not (before == 32 and flat_parameters.is_flattened(param)):
             converted.add(f"{before}-bit optimizer state to {codec.bits} bits")
 
-    correction = storage.new_correction()
+    correction = buffers.new_correction()
     if correction is not None:
         state[master_weights.KEY] = distribute_like(param, correction, tuple(param.shape))
     if master_weights.KEY in saved:
@@ -149,7 +145,7 @@ def local_shard(saved: Any, param: torch.Tensor, whole: Layout | None, name: str
     codec, layout, codes, scales = moment
     if layout != whole and any(dim >= len(layout.row_shape) for dim in cut_dimensions(param)):
         # Blocks of another size may straddle the shards.
-        codes, scales = (_gathered(part) for part in (codes, scales))
+        codes, scales = (gathered(part) for part in (codes, scales))
         encoded = Encoded(codec, layout, codes, scales)
         stored.check_scales(encoded, name)
         return shard_like(QuantizedState(encoded).dequantize(), param, name)
@@ -159,24 +155,3 @@ def local_shard(saved: Any, param: torch.Tensor, whole: Layout | None, name: str
     )
     stored.check_scales(encoded, name)
     return QuantizedState(encoded)
-
-
-def _gathered(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def shard_like(tensor: torch.Tensor, param: torch.Tensor, name: str) -> torch.Tensor:
-    if not isinstance(tensor, DTensor):
-        if isinstance(param, DTensor):  # a full state dict, which every rank holds
-            tensor = distribute_tensor(
-                tensor, param.device_mesh, param.placements, src_data_rank=None
-            )
-        return local(tensor)
-    saved = (tensor.device_mesh.shape, tensor.placements)
-    here = (param.device_mesh.shape, param.placements) if isinstance(param, DTensor) else "whole"
-    if saved != here or tensor.device_mesh.get_coordinate() != param.device_mesh.get_coordinate():  # type: ignore[attr-defined]
-        raise CheckpointError(
-            f"{name} is another shard: it was saved as {saved}, and the parameter is {here}. "
-            "torch.distributed.checkpoint can reshard it."
-        )
-    return local(tensor)

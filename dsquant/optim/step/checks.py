@@ -1,38 +1,16 @@
 """Which parameters and gradients a kernel can take."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from dsquant import kernels
 from dsquant.errors import DSQuantError, UnsupportedError
-from dsquant.optim.state.placement import local
+from dsquant.fsdp.dtensors import local, local_gradient
+from dsquant.optim.state.keeper import ParameterName
 
 
-def name_of(group: dict[str, Any], number: int, index: int) -> str:
-    names = group.get("param_names", ())
-    if len(names) == len(group["params"]):
-        return f"parameter {names[index]!r}"
-    return f"parameter {index} of group {number}"
-
-
-class Name(NamedTuple):
-    """A parameter's name, which is looked up only if an error needs it."""
-
-    groups: list[dict[str, Any]]
-    param: torch.Tensor
-    prefix: str = ""
-
-    def __str__(self) -> str:
-        for number, group in enumerate(self.groups):
-            for index, param in enumerate(group["params"]):
-                if param is self.param:
-                    return self.prefix + name_of(group, number, index)
-        return f"{self.prefix}a parameter"
-
-
-def check_tensor(tensor: torch.Tensor, name: str | Name) -> None:
+def check_tensor(tensor: torch.Tensor, name: ParameterName) -> None:
     """Kernels write through addresses, so the tensor must be ordinary memory."""
     tensor = local(tensor)
     if tensor.layout != torch.strided:
@@ -46,14 +24,9 @@ def check_tensor(tensor: torch.Tensor, name: str | Name) -> None:
     raise UnsupportedError(f"{name} {problem}")
 
 
-def local_gradient(param: torch.Tensor, name: Name) -> torch.Tensor:
-    grad = param.grad
-    assert grad is not None
-    if isinstance(grad, DTensor) and isinstance(param, DTensor):
-        if grad.placements != param.placements:  # a partial sum, under sequence parallelism
-            grad = grad.redistribute(placements=param.placements)
-        grad = grad._local_tensor
-        grad = grad.wait() if hasattr(grad, "wait") else grad
+def checked_gradient(param: torch.Tensor, groups: list[dict[str, Any]]) -> torch.Tensor:
+    """This rank's part of `param.grad`, if a kernel can take both. `groups` name it in errors."""
+    name, grad = ParameterName(groups, param), local_gradient(param)
     check_tensor(grad, name._replace(prefix="the gradient of "))
     weight = local(param)
     if (grad.shape, grad.device) != (weight.shape, weight.device):
@@ -66,6 +39,7 @@ def local_gradient(param: torch.Tensor, name: Name) -> torch.Tensor:
             f"the memory of {name}, or of its gradient, has been freed. Under FSDP, give the "
             "optimizer the sharded parameters: make it after wrapping the model."
         )
+    check_tensor(param, name)
     return grad.resolve_neg()
 
 

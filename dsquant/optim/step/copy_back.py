@@ -13,7 +13,7 @@ from dsquant import kernels
 from dsquant.formats.state import LARGEST_BLOCK, Layout, Region
 from dsquant.kernels.jobs import Job, regions
 from dsquant.kernels.rules import Rule
-from dsquant.optim.step.launch_cache import Coefficients
+from dsquant.optim.step.launch_cache import ForStep
 
 PIECE_ELEMENTS = 2**24
 
@@ -25,11 +25,9 @@ class CopyBack(NamedTuple):
     target: torch.Tensor | None = None  # without one, the gradient is scaled and no more
     pinned: bool = False  # whether the upload's buffers are
 
-    def run(
-        self, rule: Rule, coefficients: Coefficients, jobs: Sequence[Job], steps: list[int]
-    ) -> None:
+    def run(self, rule: Rule, for_step: ForStep, jobs: Sequence[Job], steps: list[int]) -> None:
         (job,), (step,) = jobs, steps
-        scalars, seed = coefficients(step)
+        scalars, seed = for_step(step)
         scalars = scalars._replace(grad_sign=scalars.grad_sign * self.grad_scale)
         if self.target is None or self.target.is_cpu:
             kernels.update(rule, scalars, seed, [job._replace(copy=self.target)])

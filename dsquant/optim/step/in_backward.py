@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -18,10 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsquant.errors import UnsupportedError
 from dsquant.fsdp import flat_parameters
-from dsquant.optim.state.placement import distribute_like, local
-
-if TYPE_CHECKING:
-    from dsquant.optim.base import QuantizedOptimizer
+from dsquant.fsdp.dtensors import distribute_like, local
 
 # A bucket is full at this many bytes of gradients, or at this share of all, whichever is less.
 BUCKET_BYTES, BUCKET_SHARE = 2**26, 1 / 16
@@ -33,11 +30,11 @@ _CANNOT = (
     "checkpoints share a parameter. Remove that, or gradient_release, and start again from the "
     "weights before this step."
 )
-_WATCHERS = WeakIdKeyDictionary()  # a parameter to the `Release` that may update it
+_UPDATERS = WeakIdKeyDictionary()  # a parameter to the `Updater` that may update it
 
 
 class ReleasedGradient(torch.Tensor):
-    """Stands in until `step()`. With None there, clipping would do nothing, without a word."""
+    """A freed `.grad` until `step()`. It raises on any use, where clipping would skip a None."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -59,7 +56,7 @@ def is_released(grad: Any) -> bool:
     return isinstance(local(grad), ReleasedGradient)
 
 
-def check(param: torch.Tensor, name: str) -> None:
+def check(param: torch.Tensor, name: object) -> None:
     """Only FSDP2 runs a parameter's hooks after its gradient has been reduced."""
     many_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if flat_parameters.is_flattened(param) or (many_ranks and not isinstance(param, DTensor)):
@@ -69,11 +66,11 @@ def check(param: torch.Tensor, name: str) -> None:
         )
 
 
-def take_over(params: list[torch.Tensor], successor: "Release | None") -> None:
-    """An earlier optimizer may live on, in a scheduler, and would go on updating the weights."""
+def take_over(params: list[torch.Tensor], successor: "Updater | None") -> None:
+    """Stop an earlier optimizer's hooks on `params`. A scheduler may have kept it alive."""
     for param in params:
-        if param in _WATCHERS and _WATCHERS[param]() is not successor:
-            del _WATCHERS[param]
+        if param in _UPDATERS and _UPDATERS[param]() is not successor:
+            del _UPDATERS[param]
 
 
 @dataclass
@@ -82,8 +79,16 @@ class _Bucket:
     size: int = 0
 
 
-class Release:
-    def __init__(self, optimizer: "QuantizedOptimizer[Any]") -> None:
+class _Optimizer(Protocol):
+    def settings_of(self, number: int) -> Any: ...
+
+    def update_parameters(self, batches: Any) -> None: ...
+
+
+class Updater:
+    """Hooks an optimizer's parameters, and updates each once its gradient is complete."""
+
+    def __init__(self, optimizer: _Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # the parameters must not keep its state alive
         # By the stream that made the gradients, which alone may use them without a wait.
         self._buckets: dict[torch.Stream | None, _Bucket] = defaultdict(_Bucket)
@@ -104,11 +109,11 @@ class Release:
                 )
                 self._handles.append(handle)
                 self._watched_bytes += local(param).nbytes
-                _WATCHERS[param] = weakref.ref(self)
+                _UPDATERS[param] = weakref.ref(self)
 
     def _update(self, param: torch.Tensor, number: int, index: int) -> None:
         """The hook: `param`'s gradient is complete."""
-        grad, watcher = param.grad, _WATCHERS.get(param)
+        grad, watcher = param.grad, _UPDATERS.get(param)
         if grad is None or watcher is None or watcher() is not self:
             return
         shard = local(grad)
@@ -141,10 +146,10 @@ class Release:
                 groups[number].append(param)
         batches: dict[Any, list[torch.Tensor]] = defaultdict(list)
         for number, params in groups.items():
-            settings = optimizer._settings(optimizer.param_groups[number], number)
+            settings = optimizer.settings_of(number)
             self._settings_used.add((number, settings))
             batches[settings] += params
-        optimizer._update(batches)
+        optimizer.update_parameters(batches)
         for params in groups.values():
             for param in params:
                 param.grad = self._placeholder(param)
@@ -169,7 +174,7 @@ class Release:
         return kept[1]
 
     def finish(self) -> None:
-        """The step is over."""
+        """Called by `step()`: update what still waits, and clear the placeholder gradients."""
         self._empty_all()  # hooks that ran outside a backward pass, or in one that failed
         optimizer, arrived, used = self._optimizer(), self._arrived, self._settings_used
         self._arrived, self._settings_used = set(), set()
@@ -178,7 +183,7 @@ class Release:
             if is_released(param.grad):
                 param.grad = None
         for number, settings in used:
-            if optimizer._settings(optimizer.param_groups[number], number) != settings:
+            if optimizer.settings_of(number) != settings:
                 raise UnsupportedError(
                     f"the settings of group {number} changed between backward() and step(). With "
                     "gradient_release=True the update is made in backward(), so set them earlier."

@@ -1,29 +1,27 @@
-"""Repeating a step's launches while its tensors stay the same.
+"""Repeating the last step's kernel launches while its tensors stay the same.
 
-Building jobs takes tens of microseconds a tensor, which is longer than a GPU needs for most of
-them. A replay instead looks at everything that the launches assume, a whole list at a time. It
-holds no state or gradient, so whoever drops one frees its memory.
+Building a job takes the host tens of microseconds, longer than a GPU needs to update most tensors.
+Checking that nothing has changed is far quicker if it maps C functions over whole lists, so this
+module avoids Python loops over tensors. It keeps no state or gradient alive.
 """
 
 import itertools
 import operator
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from dsquant import kernels
+from dsquant.fsdp.dtensors import local
 from dsquant.kernels.jobs import Job, Launch
-from dsquant.kernels.rules import Rule, Scalars
-from dsquant.optim.state.placement import local
+from dsquant.kernels.rules import Scalars
 from dsquant.tensors import QuantizedState
 
 States = Sequence[Mapping[str, Any]]
 Launches = list[tuple[list[int], Launch]]  # each with the positions of its parameters
-Coefficients = Callable[[int], tuple[Scalars, int]]  # a step's number to its scalars and seed
+ForStep = Callable[[int], tuple[Scalars, int]]  # a step's number to its scalars and seed
 
 _PROPERTIES = (type, operator.attrgetter("dtype"), Tensor.numel, Tensor.get_device)
 _LAYOUT = (Tensor.is_contiguous, Tensor.is_neg)
@@ -31,22 +29,8 @@ _placements = operator.attrgetter("_spec.placements")
 _parts = operator.attrgetter("codes", "scales")
 
 
-def run_jobs(
-    rule: Rule, coefficients: Coefficients, jobs: Sequence[Job], steps: list[int], paged: bool
-) -> Launches | None:
-    """Update each job by its step's number. The launches, if they can be repeated."""
-    by_step: dict[int, list[int]] = defaultdict(list)
-    for position, step in enumerate(steps):
-        by_step[step].append(position)
-    launches, repeatable = [], True
-    for step, positions in by_step.items():
-        made = kernels.update(rule, *coefficients(step), [jobs[i] for i in positions], paged)
-        repeatable &= made is not None
-        launches += [([positions[i] for i in its], launch) for its, launch in made or ()]
-    return launches if repeatable else None
-
-
-def _picker(wanted: Iterable[bool]) -> Callable[[Iterable[Any]], Iterable[Any]]:
+def _selector(wanted: Iterable[bool]) -> Callable[[Iterable[Any]], Iterable[Any]]:
+    """A function that keeps the entries of a list at the wanted positions."""
     mask = list(wanted)
     return lambda values: itertools.compress(values, mask)
 
@@ -55,21 +39,21 @@ def _values(states: States) -> list[Any]:
     return list(itertools.chain.from_iterable(map(dict.values, states)))  # type: ignore[arg-type]
 
 
-class Replay:
-    """Made after a step, from its parameters, their states and its launches."""
+class CachedStep:
+    """A step's launches, and all that they assume about its parameters, gradients and states."""
 
     def __init__(self, params: list[Tensor], states: States, launches: Launches) -> None:
         values = _values(states)
         self._params, self._launches = params, launches
-        self._sharded = _picker(isinstance(param, DTensor) for param in params)
+        self._sharded = _selector(isinstance(param, DTensor) for param in params)
         self._has_shards = any(self._sharded(itertools.repeat(True)))
-        self._quantized = _picker(type(local(value)) is QuantizedState for value in values)
-        self._plain = _picker(type(local(value)) is Tensor for value in values)
-        # An identity proves nothing once its object has died, since the next one may inherit it.
+        self._quantized = _selector(type(local(value)) is QuantizedState for value in values)
+        self._plain = _selector(type(local(value)) is Tensor for value in values)
+        # Python reuses id() values, so check that the tensors are alive, and keep the numbers so.
         self._alive = [weakref.ref(value) for value in values if isinstance(value, Tensor)]
         self._numbers = [value for value in values if not isinstance(value, Tensor)]
-        self._identities = list(map(id, values))
-        # They share the counters' memory, and are many times quicker to reach.
+        self._ids = list(map(id, values))
+        # Views of the step counters, which are many times quicker to read than tensors.
         self._counters = [memoryview(state["step"].numpy().reshape(1)) for state in states]
         self._facts = self._describe(values, [param.grad for param in params])
         self._steps: Sequence[float] = []
@@ -94,12 +78,12 @@ class Replay:
         ]
 
     def prepare(self, params: list[Tensor], grads: list[Any], states: list[Any]) -> bool:
-        """Whether `run` may follow. Nothing is changed."""
+        """Whether the launches still apply. If so, `run` will use these gradients."""
         if len(params) != len(self._params) or not all(map(operator.is_, params, self._params)):
             return False
         try:
             values = _values(states)
-            if list(map(id, values)) != self._identities:
+            if list(map(id, values)) != self._ids:
                 return False
             if any(map(operator.is_, map(operator.call, self._alive), itertools.repeat(None))):
                 return False
@@ -111,9 +95,25 @@ class Replay:
         self._steps = steps = [counter[0] for counter in self._counters]
         return all(len(set(map(steps.__getitem__, jobs))) == 1 for jobs, _ in self._launches)
 
-    def run(self, coefficients: Coefficients) -> None:
+    def run(self, for_step: ForStep) -> None:
         for jobs, launch in self._launches:
             grads = list(map(self._grads.__getitem__, jobs))
-            launch(*coefficients(int(self._steps[jobs[0]]) + 1), grads)
+            launch(*for_step(int(self._steps[jobs[0]]) + 1), grads)
         for counter in self._counters:
             counter[0] += 1
+
+
+class LaunchCache(dict[tuple[Any, ...], CachedStep]):
+    def store(
+        self,
+        key: tuple[Any, ...],
+        params: list[Tensor],
+        states: States,
+        jobs: Sequence[Job],
+        launches: Launches | None,
+    ) -> None:
+        """Keep a step that has just run, unless it read temporary copies of the gradients."""
+        self.pop(key, None)
+        pairs = zip(jobs, params, strict=True)
+        if launches and all(job.grad is local(param.grad) for job, param in pairs):  # type: ignore[arg-type]
+            self[key] = CachedStep(params, states, launches)
