@@ -18,7 +18,7 @@ from dsquant.cli.data import python_documentation
 from dsquant.cli.quantize.command import spread
 from dsquant.hf import models
 from dsquant.observers import MSEObserver
-from dsquant.weights.selection import input_dim, select_layers
+from dsquant.weights.selection import select_weights
 
 LENGTH = 512
 DEEPSPEED = "DeepSpeed's int4"
@@ -27,11 +27,12 @@ DEEPSPEED = "DeepSpeed's int4"
 def by_deepspeed(name: str) -> torch.nn.Module:
     """Decoded at once, with the bytes that DeepSpeed would have kept noted on each weight."""
     model = dsquant.load_model(name, None, dtype=torch.float32)
-    for layer in select_layers(model).values():
+    for slot in select_weights(model).values():
+        layer = slot.module
         config = {
             "num_bits": 4,
             "group_size": 64,
-            "group_dim": input_dim(layer),
+            "group_dim": slot.input_dim,
             "symmetric": False,
         }
         parts = Quantizer(config).quantize(layer.weight)
@@ -101,7 +102,7 @@ def main() -> None:
         losses[row] = sum(sums) / sum(map(len, held_out))
         increase = losses[row] - losses["float32"]
         share = increase / (losses[DEEPSPEED] - losses["float32"]) if increase else 0
-        weights = [layer.weight for layer in select_layers(model).values()]
+        weights = [slot.parameter for slot in select_weights(model).values()]
         size, count = sum(map(stored_bytes, weights)), sum(map(torch.numel, weights))
         print(
             f"| {row} | {losses[row]:.3f} | {increase:+.3f} | {share:.0%} | {size / 1e6:.1f} | "

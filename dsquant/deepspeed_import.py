@@ -20,7 +20,7 @@ from dsquant.config import read_config, refuse_near_miss
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import replace
-from dsquant.weights.layers import packing_of
+from dsquant.weights.layers import packed_slots
 
 SUPPORTED_VERSIONS = ">=0.20.3,<0.21"
 _PATCHES = "dsquant.deepspeed"
@@ -97,6 +97,6 @@ def _asks(config: Any) -> bool:
 def _is_given_ours(_self: Any, *args: Any, **kwargs: Any) -> bool:
     return any(
         isinstance(given, QuantizedOptimizer)
-        or (isinstance(given, torch.nn.Module) and any(map(packing_of, given.modules())))
+        or (isinstance(given, torch.nn.Module) and bool(packed_slots(given)))
         for given in (*args, *kwargs.values())
     )

@@ -22,7 +22,8 @@ from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import replace_weight
 from dsquant.weights.quantize import plan_weights, quantize_chosen
 from dsquant.weights.ranges import ObserverLike, RangeChooser
-from dsquant.weights.selection import Patterns, announce_out_of_reach, candidate_layers
+from dsquant.weights.selection import Patterns, announce_out_of_reach, candidates
+from dsquant.weights.slots import Slot, layer_name
 
 Place = Callable[[nn.Module, str, nn.Parameter], None]
 
@@ -87,7 +88,7 @@ def load_model(
         if fp4:
             fp4.watch(loading.model, calibration)
         else:
-            choose.importance = input_importance(loading.model, loading.layers, calibration)
+            choose.importance = input_importance(loading.model, loading.slots, calibration)
         loading.release()
         loading = begin()
     loading.fill(device, choose, place)
@@ -172,7 +173,7 @@ class _Loading:
         self._untie_what_differs()
         self._fp4 = fp_quant.Layers(self.model, self._stored, fp4)
         self._check(strict)
-        self.layers: dict[str, nn.Module] = {}
+        self.slots: dict[str, Slot] = {}
         self.packings: dict[str, Packing] = {}  # of the weights to be quantized, by layer
         if request.format is not None:
             self._plan(request.format, request)
@@ -228,9 +229,9 @@ class _Loading:
 
     def _plan(self, format: str, request: _Request) -> None:
         saved = {id(self._tensor(name)): p for name, p in self._stored.packings.items()}
-        layers = dict(candidate_layers(self.model))
+        layers = dict(candidates(self.model))
         for name in sorted(matching(layers, request.exclude or (), "exclude")):
-            if packed := saved.get(id(layers[name].weight)):
+            if packed := saved.get(id(layers[name].parameter)):
                 raise ConfigError(
                     f"{name} was saved as {packed.format}, so it cannot be excluded. Load the "
                     "unquantized model."
@@ -239,11 +240,11 @@ class _Loading:
         if group_size is None:  # the format's own might not fit this model
             alike = (packing for packing in saved.values() if packing.format == format)
             group_size = next((getattr(packing, "group_size", None) for packing in alike), None)
-        self.layers, packings = plan_weights(
+        self.slots, packings = plan_weights(
             self.model, format, group_size, request.include, request.exclude, **request.options
         )
         for name, packing in packings.items():
-            if (packed := saved.get(id(self.layers[name].weight))) is None:
+            if (packed := saved.get(id(self.slots[name].parameter))) is None:
                 self.packings[name] = packing
             else:
                 request.require_same(name, packed)
@@ -267,7 +268,7 @@ class _Loading:
         tensor, wanted = self._stored[source].to(device), self._tensor(source).dtype
         if isinstance(tensor, QuantizedWeight):
             return tensor.to(wanted)
-        for layer in (name.removesuffix(".weight") for name in names):
+        for layer in map(layer_name, names):
             if packing := self.packings.get(layer):
                 tensor = tensor.to(wanted)
                 return quantize_chosen(layer, tensor, packing, choose)
@@ -281,7 +282,7 @@ class _Loading:
     def _set(self, names: list[str], tensor: torch.Tensor) -> None:
         old, owners = (
             self._tensor(names[0]),
-            [empty_model.owner(self.model, name) for name in names],
+            [Slot(*empty_model.owner(self.model, name)) for name in names],
         )
         if isinstance(tensor, QuantizedWeight):
             tensor = replace_weight(self.model, old, tensor, {id(old): owners})

@@ -15,7 +15,7 @@ from torch import nn
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.hf import empty_model, lora, models
 from dsquant.hf.files import CONFIG, PACKED_INDEX
-from dsquant.weights.selection import input_dim, select_layers, stored_weight
+from dsquant.weights.selection import select_weights
 
 _MOST_TENSORS = 50_000
 
@@ -102,5 +102,5 @@ def _bounded(source: str) -> Iterator[None]:
 def _weights(model: nn.Module, parameters: list[nn.Parameter]) -> list[Weight]:
     outermost_first = list(enumerate(models.blocks(model)))[::-1]
     blocks = {id(p): number for number, block in outermost_first for p in block.parameters()}
-    dims = {id(stored_weight(layer)): input_dim(layer) for layer in select_layers(model).values()}
+    dims = {id(slot.parameter): slot.input_dim for slot in select_weights(model).values()}
     return [Weight(tuple(p.shape), blocks.get(id(p)), dims.get(id(p))) for p in parameters]

@@ -13,8 +13,6 @@ from dsquant.tensors.base import QuantizedTensor
 
 Window = tuple[Sequence[int], Sequence[int], int]  # size, stride and offset
 
-DEEPSPEED_HINT = "Under DeepSpeed, import dsquant.deepspeed before deepspeed.initialize."
-
 
 class QuantizedWeight(QuantizedTensor):
     """A float tensor stored as the `parts` that `packing` describes.
@@ -24,7 +22,7 @@ class QuantizedWeight(QuantizedTensor):
     """
 
     packing: Packing
-    carrier: torch.Tensor | None = None  # the flat parameter that the parts are views of
+    flat_parameter: torch.Tensor | None = None  # under DeepSpeed, what the parts are views of
     padded_rows: int | None = None  # the rows of the FSDP2 buffer that this shard starts
     chunk_shape: tuple[int, ...] | None = None  # of the first piece when this was last split
     was_frozen = False  # whether this is a frozen parameter, moved and not yet a parameter again
@@ -48,7 +46,7 @@ class QuantizedWeight(QuantizedTensor):
             cls, size, stride, offset, dtype=dtype or packing.dtype, device=device_of(parts)
         )
         self.packing = packing
-        # A part that is a Parameter would look like one of the compiler's stand-ins.
+        # traced.is_traced would take a Parameter for one of torch.compile's fake tensors.
         parts = {k: v.detach() if type(v) is torch.nn.Parameter else v for k, v in parts.items()}
         self.__dict__.update(parts)  # as attributes, where PyTorch looks for inner tensors
         return self
@@ -60,7 +58,13 @@ class QuantizedWeight(QuantizedTensor):
     def from_float(
         cls, values: torch.Tensor, format: str = "int4", **options: Any
     ) -> "QuantizedWeight":
-        """`options` are those of `quantize_weights` that describe the format."""
+        """Quantize one tensor.
+
+        Args:
+            values: floats, whose last dimension is taken for the inputs.
+            format: as for `quantize_weights`.
+            options: `group_size` and the format's own options, as for `quantize_weights`.
+        """
         packing = packing_for(format, values.shape, values.dtype, **options)
         return cls(packing, packing.quantize(values))
 
@@ -150,10 +154,10 @@ class QuantizedWeight(QuantizedTensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         """Libraries move and cast with `p.data = p.data.to(...)`."""
-        if not isinstance(value, QuantizedWeight) or self.carrier is not None:
+        if not isinstance(value, QuantizedWeight) or self.flat_parameter is not None:
             raise UnsupportedError(
                 "cannot assign .data of a quantized weight. Use copy_() to quantize new values, "
-                f"or call dsquant.dequantize_weights(model) first. {DEEPSPEED_HINT}"
+                "or call dsquant.dequantize_weights(model) first."
             )
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__dict__.update(value.parts, packing=value.packing, padded_rows=value.padded_rows)
@@ -274,7 +278,7 @@ def _as_parameter(weight: QuantizedWeight, parameter: bool) -> torch.Tensor:
 def _unpickle(
     described: dict[str, Any], parts: Parts, dtype: torch.dtype, window: Window, parameter: bool
 ) -> torch.Tensor:
-    """Pickles name this function, so it keeps its name and its place."""
+    """Pickles name this function."""
     packing = Packing.from_dict(described)
     return _as_parameter(QuantizedWeight(packing, parts, dtype, window), parameter)
 

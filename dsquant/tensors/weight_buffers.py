@@ -1,7 +1,7 @@
-"""Which of a `QuantizedWeight`'s new buffers are to hold the weight itself, and so are packed.
+"""Decides whether `weight.new_zeros()` and the like give a packed tensor or a plain one.
 
-A script's scratch buffer and FSDP2's padding are the same call, `weight.new_zeros(size)`. So the
-few functions of PyTorch's that need a packed result are wrapped, and get one while they run.
+A script's scratch buffer and FSDP2's padding come from the same call. So the few PyTorch functions
+that will copy the weight into the buffer are wrapped, and buffers are packed only while they run.
 """
 
 import functools
@@ -18,13 +18,18 @@ _PLACEMENTS = "torch.distributed.tensor.placement_types"
 _STAGER = "torch.distributed.checkpoint._state_dict_stager"
 _DECODES = "would decode quantized weights"
 
-# Module, function, and what would happen with a plain buffer.
+# The wrapped functions: module, name, and what would go wrong with a plain buffer.
 HOLDERS = (
+    # allocates a meta model's parameters with empty_like
     ("torch.nn.modules.module", "Module.to_empty", f"to_empty {_DECODES}"),
+    # copies this rank's rows into a padded buffer
     (_FSDP2, "FSDPParam._init_sharded_param", f"fully_shard {_DECODES}"),
+    # pads the shard again after a load or a move
     (_FSDP2, "FSDPParam.reset_sharded_param", f"FSDP2's padding {_DECODES}"),
+    # both allocate the buffer that receives a scattered shard
     (_PLACEMENTS, "Shard._shard_tensor", f"distribute_tensor {_DECODES}"),
     (_PLACEMENTS, "_StridedShard._shard_tensor", f"distribute_tensor {_DECODES}"),
+    # both allocate the CPU copy of a state dict
     ("torch.distributed._state_dict_utils", "_iterate_state_dict", f"staging {_DECODES}"),
     (_STAGER, "StateDictStager._offload_tensor", "async_save would lose quantized weights"),
 )

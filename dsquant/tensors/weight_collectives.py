@@ -31,6 +31,7 @@ def all_gather(op: OpOverload, weight: QuantizedWeight, ranks: int, group: Any) 
     return _joined(weight, gathered, ranks)
 
 
+# Our collectives have finished when they return, so there is nothing to wait for.
 implements(functional.wait_tensor.default)(alias)
 if hasattr(functional, "_wrap_tensor_autograd"):  # not in older PyTorch
     implements(functional._wrap_tensor_autograd.default)(alias)
@@ -66,9 +67,9 @@ def all_gather_list(
 
 @implements(c10d.broadcast_.default)
 def broadcast(op: OpOverload, weights: Sequence[QuantizedWeight], *rest: Any) -> Any:
-    """Floats, since FSDP2's loaders receive into plain tensors. DDP sends flat views."""
+    """`torch.distributed.broadcast`. It sends floats, as FSDP2's loaders receive into those."""
     (weight,) = weights
-    if weight.is_whole:
+    if weight.is_whole:  # DDP sends flat views, of values that every rank holds already
         warnings.warn(
             "broadcasting a QuantizedWeight sends decoded floats, and a rank that does not hold "
             "those values already rounds them a second time. To be exact, load the weight on every "
@@ -101,7 +102,10 @@ def scatter(
 
 
 def _scatter_floats(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
-    """Decodes shards that go into a plain buffer. The dispatcher overlooks a list of lists."""
+    """Wraps `torch.distributed.scatter`, to decode shards that go into a plain buffer.
+
+    Dispatch cannot do it, because it does not look for subclasses inside a list of lists.
+    """
     if not isinstance(args[0] if args else kwargs.get("tensor"), QuantizedWeight):
         args, kwargs = tree_map_only(QuantizedWeight, QuantizedWeight.dequantize, (args, kwargs))
     return original(*args, **kwargs)

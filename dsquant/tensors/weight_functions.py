@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import sys
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,12 +12,12 @@ from torch.nn import functional
 
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.kernels import traced
-from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight
+from dsquant.tensors.weight import QuantizedWeight
 
 
 @contextlib.contextmanager
 def holding(weight: torch.Tensor) -> Iterator[None]:
-    """Where an engine that may have released `weight` fetches it for the backward pass."""
+    """dsquant.deepspeed wraps this, to gather a weight that ZeRO-3 has released."""
     yield
 
 
@@ -32,8 +30,8 @@ class _Product(torch.autograd.Function):
         weight: QuantizedWeight,
         input_dim: int,
     ) -> torch.Tensor:
-        # ZeRO-3 gives a carrier new memory before the backward pass, so its views must not be kept.
-        ctx.source = weight if weight.carrier is None else weight.carrier
+        # ZeRO-3 gathers into new memory for the backward pass, so keep no view of the old.
+        ctx.source = weight if weight.flat_parameter is None else weight.flat_parameter
         ctx.packing, ctx.input_dim = weight.packing, input_dim
         return weight.packing.product(inputs, weight.parts, input_dim, bias)
 
@@ -78,10 +76,10 @@ def product(
 
 
 def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
-    """Any other case works too, through a decoded copy."""
+    """Whether the packed kernels apply. Any other call works too, through a decoded copy."""
     if not isinstance(weight, QuantizedWeight):
         return False
-    owner = weight if weight.carrier is None else weight.carrier
+    owner = weight if weight.flat_parameter is None else weight.flat_parameter
     if owner.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(
             f"{weight!r} requires a gradient, but quantized weights are frozen. Exclude its layer "
@@ -91,7 +89,7 @@ def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
         return False
     if traced.is_traced(weight.parts):
         return True
-    # These see operators only, and would miss a kernel's work.
+    # Tensor subclasses, jit and torch.func record operators, and would miss our kernels.
     watched = (
         any(type(x) not in (torch.Tensor, torch.nn.Parameter) for x in others if x is not None)
         or torch.jit.is_tracing()
@@ -119,13 +117,14 @@ def _can_multiply(
 
 
 def linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
+    """Wraps `functional.linear`, which would keep the decoded weight for the backward pass."""
     if not _can_multiply(input, weight, bias, 1):
         return NotImplemented
     return product(input, weight, bias, 1)
 
 
 def addmm(*args: Any, **kwargs: Any) -> Any:
-    """GPT-2's Conv1D."""
+    """Wraps `torch.addmm`, which is GPT-2's linear layer, for the same reason."""
     if len(args) != 3 or kwargs:
         return NotImplemented
     bias, inputs, weight = args
@@ -143,7 +142,10 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    """Decodes only the rows that are asked for. `max_norm` bounds those, and not the weight."""
+    """Wraps `functional.embedding`, to decode only the rows that are asked for.
+
+    `max_norm` bounds the result, and leaves the weight as it is.
+    """
     if not _is_packed_case(weight, input):
         return NotImplemented
     packing, parts, indices = weight.packing, weight.parts, input.reshape(-1)
@@ -156,18 +158,8 @@ def embedding(
     return rows.view(*input.shape, weight.shape[1])
 
 
-def move(weight: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only explains a failure: `Module.to` cannot swap a tensor that has weak references."""
-    if weakref.getweakrefs(weight) and sys._getframe(2).f_code.co_name == "convert":
-        raise UnsupportedError(
-            "cannot move or cast a quantized weight that an engine or torch.compile has taken "
-            f"hold of. {DEEPSPEED_HINT}"
-        )
-    return NotImplemented
-
-
 def cat(tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-    """Only warns."""
+    """Wraps `torch.cat`, to warn when FSDP1 flattens weights, which decodes them."""
     if any(isinstance(x, QuantizedWeight) and x.dim() == 1 < len(x.packing.shape) for x in tensors):
         warnings.warn(
             "quantized weights are being decoded into one flat tensor. If that is FSDP1's doing, "
@@ -183,7 +175,6 @@ QuantizedWeight._functions.update(
         torch._C._nn.linear: linear,  # functional.linear, unless ZeRO-3 has replaced that name
         torch.addmm: addmm,
         functional.embedding: embedding,
-        torch.Tensor.to: move,
         torch.cat: cat,
     }
 )

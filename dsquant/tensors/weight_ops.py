@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from dsquant.errors import UnsupportedError
 from dsquant.formats.packing import Packing, Parts
 from dsquant.tensors import weight_buffers
-from dsquant.tensors.weight import DEEPSPEED_HINT, QuantizedWeight, Window
+from dsquant.tensors.weight import QuantizedWeight, Window
 
 aten = torch.ops.aten
 implements = QuantizedWeight.implements
@@ -18,6 +18,7 @@ implements = QuantizedWeight.implements
 
 @implements(aten.dequantize.self)
 def dequantize(op: OpOverload, weight: QuantizedWeight) -> torch.Tensor:
+    """`torch.dequantize`."""
     return weight.dequantize()
 
 
@@ -26,7 +27,7 @@ def dequantize(op: OpOverload, weight: QuantizedWeight) -> torch.Tensor:
     *(aten.mv.default, aten.addmv.default),
 )
 def multiply(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """A module that multiplies by the weight itself gets the decoded values, and nothing more."""
+    """Matrix products use decoded values, so refuse a weight that should round their inputs."""
     for weight in args:
         if isinstance(weight, QuantizedWeight) and getattr(weight.packing, "activations", False):
             raise UnsupportedError(
@@ -49,6 +50,7 @@ def copy(
 
 @implements(aten.clone.default)
 def clone(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
+    """Copies of a state dict, which stay packed."""
     if not weight.is_whole:
         return NotImplemented
     copied = weight._map(lambda part: part.clone(memory_format=torch.contiguous_format))
@@ -58,7 +60,7 @@ def clone(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
 
 @implements(aten._to_copy.default)
 def to_copy(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
-    """Moving, casting and autocast. A float dtype changes the label alone."""
+    """Moving, casting and autocast. A cast to other floats changes no stored byte."""
     dtype = options.pop("dtype", None) or weight.dtype
     reordered = options.get("memory_format") == torch.contiguous_format and not weight.is_whole
     if reordered or not dtype.is_floating_point:
@@ -71,16 +73,19 @@ def to_copy(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
 
 @implements(aten._pin_memory.default)
 def pin_memory(op: OpOverload, weight: QuantizedWeight, *device: Any) -> QuantizedWeight:
+    """FSDP2's CPU offload."""
     return weight._map(lambda part: op(part, *device))
 
 
 @implements(aten.is_pinned.default)
 def is_pinned(op: OpOverload, weight: QuantizedWeight, *device: Any) -> bool:
+    """FSDP2's CPU offload and distributed checkpoints ask this."""
     return all(op(part, *device) for part in weight.parts.values() if part.numel())
 
 
 @implements(aten.record_stream.default)
 def record_stream(op: OpOverload, weight: QuantizedWeight, stream: Any) -> None:
+    """Offloading on a side stream, which must keep the parts' memory from being reused."""
     for part in weight.parts.values():
         op(part, stream)
 
@@ -168,8 +173,8 @@ def _window(weight: QuantizedWeight, shown: torch.Tensor) -> QuantizedWeight:
 )
 def view(op: OpOverload, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> Any:
     """FSDP2's flat and unpadded views, and modules that use a child's weight themselves."""
-    ghost = torch.empty(weight.packing.shape, device="meta").as_strided(*weight.window)
-    shown = op(ghost, *args, **kwargs)
+    meta = torch.empty(weight.packing.shape, device="meta").as_strided(*weight.window)
+    shown = op(meta, *args, **kwargs)
     if isinstance(shown, torch.Tensor):
         return _window(weight, shown)
     return [_window(weight, piece) for piece in shown]
@@ -177,9 +182,10 @@ def view(op: OpOverload, weight: QuantizedWeight, *args: Any, **kwargs: Any) -> 
 
 @implements(aten.view.dtype)
 def view_bytes(op: OpOverload, weight: QuantizedWeight, dtype: torch.dtype) -> Any:
+    """safetensors and DeepSpeed reinterpret a tensor's bytes, which a wrapper does not have."""
     raise UnsupportedError(
         f"a quantized weight has no floats to view as {dtype}; to_flat() gives its bytes, and "
-        f"dsquant.save_model writes safetensors. {DEEPSPEED_HINT}"
+        "dsquant.save_model writes safetensors"
     )
 
 
@@ -192,7 +198,7 @@ def slice_(
     end: int | None = None,
     step: int = 1,
 ) -> Any:
-    """A slice between groups is a weight of its own."""
+    """Slicing, as distributed checkpoints do. A cut between groups gives a whole weight."""
     dim = range(weight.dim())[dim]
     if dim and step == 1 and weight.is_whole:
         span, unit = range(weight.shape[dim])[start:end], weight.packing.unit(dim)
@@ -206,9 +212,9 @@ def slice_(
 def split(op: OpOverload, weight: QuantizedWeight, sizes: Any, dim: int = 0) -> list[torch.Tensor]:
     """`chunk`, with which FSDP2 and DTensor shard."""
     pieces, start = [], 0
-    for ghost in op(torch.empty(weight.shape, device="meta"), sizes, dim):
-        pieces.append(slice_(aten.slice.Tensor, weight, dim, start, start + ghost.size(dim)))
-        start += ghost.size(dim)
+    for meta in op(torch.empty(weight.shape, device="meta"), sizes, dim):
+        pieces.append(slice_(aten.slice.Tensor, weight, dim, start, start + meta.size(dim)))
+        start += meta.size(dim)
     weight.chunk_shape = tuple(pieces[0].shape) if pieces else None
     return pieces
 

@@ -11,36 +11,38 @@ from torch import nn
 
 from dsquant.errors import ConfigError
 from dsquant.utils import ranks
-from dsquant.weights.selection import is_conv1d, stored_weight
+from dsquant.weights.slots import Slot
 
 See = Callable[[str, torch.Tensor], None]
 
-# Of the median input. One that was silent on the calibration data may speak on other data.
+# Added to each input, as a share of the median: one that is zero here may not be on other data.
 _FLOOR = 0.01
 
 
 def input_importance(
-    model: nn.Module, layers: Mapping[str, nn.Module], calibration: Iterable[Any]
+    model: nn.Module, slots: Mapping[str, Slot], calibration: Iterable[Any]
 ) -> dict[str, torch.Tensor]:
-    """Each input's mean square on all ranks, shaped to broadcast against its layer's weight.
+    """Each input's mean square over all ranks, shaped to broadcast against its weight.
 
-    A batch is the model's one argument, a tuple of arguments or a dict of keywords. Layers that
-    share a weight share the result. A weight that an embedding looks up has none, and nor has
-    one that no rank ran.
+    A batch is the model's one argument, a tuple of arguments or a dict of keywords. Tied slots
+    share a result. There is none for an embedding's weight, nor for one that no rank ran.
     """
-    looked_up = {_key(part) for part in model.modules() if isinstance(part, nn.Embedding)}
-    measured = {name: layer for name, layer in layers.items() if _key(layer) not in looked_up}
+    embeddings = (part for part in model.modules() if isinstance(part, nn.Embedding))
+    looked_up = {_key(Slot(part)) for part in embeddings}
+    measured = {name: slot for name, slot in slots.items() if _key(slot) not in looked_up}
     sums = _Sums(measured)
-    watch_inputs(model, measured, calibration, sums.add)
+    watch_inputs(
+        model, {name: slot.module for name, slot in measured.items()}, calibration, sums.add
+    )
     totals, importance = sums.on_all_ranks(device_of(model)), {}
-    for name, layer in measured.items():
-        total = totals[_key(layer)]
+    for name, slot in measured.items():
+        total = totals[_key(slot)]
         if not total.isfinite().all():
             raise ConfigError(f"calibration gives {name} an input that is not finite")
         if total[:-1].any():
             squares = (total[:-1] / total[-1]).float()
             squares += _FLOOR * squares[squares > 0].median()
-            importance[name] = squares[:, None] if is_conv1d(layer) else squares[None]
+            importance[name] = squares.unsqueeze(1 - slot.input_dim)
     return importance
 
 
@@ -50,21 +52,21 @@ def device_of(model: nn.Module) -> torch.device:
     return next(on_gpus, torch.device("cpu"))
 
 
-def _key(layer: nn.Module) -> int:
-    return id(stored_weight(layer))
+def _key(slot: Slot) -> int:
+    return id(slot.parameter)
 
 
 class _Sums:
-    """For each weight: the sum of each input's squares, and then the number of tokens."""
+    """For each weight: the sum of each input's squares, followed by the number of tokens."""
 
-    def __init__(self, layers: Mapping[str, nn.Module]) -> None:
-        self._layers, self._totals = layers, {}
-        for layer in layers.values():
-            inputs: Any = layer.nx if is_conv1d(layer) else layer.in_features
-            self._totals[_key(layer)] = torch.zeros(inputs + 1, dtype=torch.float64)
+    def __init__(self, slots: Mapping[str, Slot]) -> None:
+        self._slots, self._totals = slots, {}
+        for slot in slots.values():
+            inputs = slot.parameter.shape[slot.input_dim]
+            self._totals[_key(slot)] = torch.zeros(inputs + 1, dtype=torch.float64)
 
     def add(self, name: str, tokens: torch.Tensor) -> None:
-        key = _key(self._layers[name])
+        key = _key(self._slots[name])
         total = self._totals[key] = self._totals[key].to(tokens.device)
         total[:-1] += tokens.float().square().sum(0)
         total[-1] += len(tokens)

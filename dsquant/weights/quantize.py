@@ -9,19 +9,13 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
-from dsquant.formats.packing import Packing, Ranges, packing_for
+from dsquant.formats.packing import Packing, packing_for
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.calibration import input_importance
-from dsquant.weights.layers import holders_of, packing_of, replace_weight
+from dsquant.weights.layers import holders_of, packed_slots, packing_of, replace_weight
 from dsquant.weights.ranges import ObserverLike, RangeChooser
-from dsquant.weights.selection import (
-    Patterns,
-    announce_out_of_reach,
-    input_dim,
-    select_layers,
-    stored_weight,
-    tied_groups,
-)
+from dsquant.weights.selection import Patterns, announce_out_of_reach, distinct, select_weights
+from dsquant.weights.slots import Slot, is_sharded
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,22 +33,31 @@ def quantize_weights(
 ) -> Model:
     """Quantize and freeze the weights of Linear, Conv1D and Embedding layers, in place.
 
-    `include` and `exclude` are globs over whole components of the layers' names. By default
-    embeddings and the output head are left alone; `include="*"` takes them too. `observer` and
-    `calibration` choose the ranges. `options` are the format's own: for the integers, `group_dim`
-    and `symmetric`; for the others, `activations`. If anything fails, the model is as it was.
+    If anything fails, the model is left as it was.
+
+    Args:
+        model: any module that is not sharded yet. It is returned.
+        format: the name of a weight format, such as "int4", "int8", "nvfp4" or "mxfp4".
+        group_size: how many values share a scale; by default the format's own number.
+        include: globs over whole components of the layers' names. By default every layer is
+            taken but embeddings and the output head; "*" takes those too.
+        exclude: globs of the layers to leave alone.
+        observer: one of `dsquant.observers`, or its class, to choose each group's range.
+        calibration: batches to run the model on, so that the ranges favour the inputs that matter.
+        options: the format's own: `group_dim` and `symmetric` for the integers, and `activations`
+            for FP4.
     """
-    layers, packings = plan_weights(model, format, group_size, include, exclude, **options)
+    slots, packings = plan_weights(model, format, group_size, include, exclude, **options)
     choose = RangeChooser(packings.values(), observer, calibration is not None)
     if calibration is not None:
-        choose.importance = input_importance(model, layers, calibration)
+        choose.importance = input_importance(model, slots, calibration)
     packed = {
-        name: quantize_chosen(name, _plain_weight(name, layers[name]), packing, choose)
+        name: quantize_chosen(name, slots[name].parameter, packing, choose)
         for name, packing in packings.items()
     }
     holders = holders_of(model)
     for name, new in packed.items():
-        replace_weight(model, _plain_weight(name, layers[name]), new, holders)
+        replace_weight(model, slots[name].parameter, new, holders)
     announce_out_of_reach(model)
     return model
 
@@ -66,46 +69,52 @@ def plan_weights(
     include: Patterns,
     exclude: Patterns,
     **options: Any,
-) -> tuple[dict[str, nn.Module], dict[str, Packing]]:
-    """The chosen layers, and each distinct weight's packing under its first layer's name."""
-    layers = select_layers(model, include, exclude)
-    if not layers:
+) -> tuple[dict[str, Slot], dict[str, Packing]]:
+    """The chosen slots, and each distinct weight's packing under its first slot's name."""
+    slots = select_weights(model, include, exclude)
+    if not slots:
         raise ConfigError(
             "found no layer to quantize. Embeddings and the output head, and what is tied to "
             "them, are taken only when `include` names them."
         )
     packings = {}
-    for name, (layer, *_) in tied_groups(layers).items():
-        weight = _plain_weight(name, layer)
-        packings[name] = layer_packing(name, layer, weight, format, group_size, **options)
-    return layers, packings
+    for name, slot in distinct(slots).items():
+        _require_plain(name, slot)
+        packings[name] = slot_packing(name, slot, format, group_size, **options)
+    return slots, packings
 
 
 def dequantize_weights(model: Model) -> Model:
-    """Give every quantized layer its decoded weight, frozen, in place."""
-    layers = {name: layer for name, layer in model.named_modules() if packing_of(layer)}
-    for name, layer in layers.items():
-        _refuse_sharded(name, stored_weight(layer), "Load its state dict into a whole model.")
+    """Replace every quantized weight by its decoded values, frozen, in place.
+
+    Args:
+        model: any module that is not sharded. It is returned.
+    """
+    slots = packed_slots(model)
+    for name, slot in slots.items():
+        _refuse_sharded(name, slot, "Load its state dict into a whole model.")
     holders = holders_of(model)
-    for layer, *_ in tied_groups(layers).values():
-        decode: Any = getattr(layer, "_dequantized_weight", layer.weight.dequantize)
-        replace_weight(model, stored_weight(layer), decode(), holders)  # type: ignore[arg-type]
-    for layer in layers.values():
-        if restore := getattr(layer, "_on_dequantized", None):  # a layer with a class of ours
+    for slot in distinct(slots).values():
+        decode: Any = getattr(slot.module, "_dequantized_weight", getattr(*slot).dequantize)
+        replace_weight(model, slot.parameter, decode(), holders)
+    for module, _ in slots.values():
+        if restore := getattr(module, "_on_dequantized", None):  # FPQuantLinear becomes a Linear
             restore()
     return model
 
 
-def layer_packing(
+def slot_packing(
     name: str,
-    layer: nn.Module,
-    weight: torch.Tensor,
+    slot: Slot,
     format: str = "int4",
     group_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    /,
     **options: Any,
 ) -> Packing:
-    """How to store the layer's `weight`, which may be on the meta device or partitioned."""
-    shape = getattr(weight, "ds_shape", weight.shape)
+    """How to store the slot's weight, cast to `dtype`. It may be partitioned, or have no values."""
+    layer, weight = slot.module, slot.parameter
+    shape, dtype = getattr(weight, "ds_shape", weight.shape), dtype or weight.dtype
     with naming(name):
         if options.get("activations") and isinstance(layer, NonDynamicallyQuantizableLinear):
             raise UnsupportedError(
@@ -115,52 +124,38 @@ def layer_packing(
         if hasattr(layer, "_dequantized_weight"):
             raise ConfigError("it is an FPQuantLinear. Exclude it, or pack it with to_fp_quant.")
         return packing_for(
-            format,
-            shape,
-            weight.dtype,
-            input_dim=input_dim(layer),
-            group_size=group_size,
-            **options,
+            format, shape, dtype, input_dim=slot.input_dim, group_size=group_size, **options
         )
-
-
-def quantize_tensor(
-    name: str, values: torch.Tensor, packing: Packing, ranges: Ranges | None = None
-) -> QuantizedWeight:
-    with naming(name):
-        return QuantizedWeight(packing, packing.quantize(values, ranges))
 
 
 def quantize_chosen(
     name: str, values: torch.Tensor, packing: Packing, choose: RangeChooser
 ) -> QuantizedWeight:
     with naming(name):
-        ranges = choose(name, values, packing)
-    return quantize_tensor(name, values, packing, ranges)
+        return QuantizedWeight(packing, packing.quantize(values, choose(name, values, packing)))
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
+    """Start the message of any error of ours with the layer's name."""
     try:
         yield
     except DSQuantError as error:
         raise type(error)(f"{name or 'the layer'}: {error}") from None
 
 
-def _plain_weight(name: str, layer: nn.Module) -> nn.Parameter:
-    weight = stored_weight(layer)
-    if packing := packing_of(layer):
+def _require_plain(name: str, slot: Slot) -> None:
+    if packing := packing_of(*slot):
         raise ConfigError(f"{name or 'the layer'} is {packing.format} already. Exclude it.")
     _refuse_sharded(
         name,
-        weight,
+        slot,
         'Quantize before sharding or, under ZeRO-3, use the "dsquant": {"weights": ...} block.',
     )
-    if type(weight) is not nn.Parameter:
-        raise UnsupportedError(f"{name}: cannot quantize a {type(weight).__name__}. Exclude it.")
-    return weight
+    if (kind := type(slot.parameter)) is not nn.Parameter:
+        raise UnsupportedError(f"{name}: cannot quantize a {kind.__name__}. Exclude it.")
 
 
-def _refuse_sharded(name: str, weight: torch.Tensor | None, cure: str) -> None:
-    if hasattr(weight, "ds_id") or hasattr(weight, "_local_tensor"):
+def _refuse_sharded(name: str, slot: Slot, cure: str) -> None:
+    if is_sharded(slot.parameter):
         raise UnsupportedError(f"{name or 'the layer'} is sharded. {cure}")

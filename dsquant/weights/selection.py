@@ -1,4 +1,4 @@
-"""Which layers to quantize. Nothing here reads a weight's values."""
+"""Which weights to quantize. Nothing here reads a weight's values."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,75 +8,62 @@ from torch import nn
 from dsquant.config import matching
 from dsquant.errors import UnsupportedError
 from dsquant.utils.log import announce
+from dsquant.weights.flat_parameter import layout_of
+from dsquant.weights.slots import Slot, is_conv1d
 
 Patterns = str | Iterable[str] | None
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
-    return any(base.__name__ == "Conv1D" for base in type(module).__mro__)
-
-
-def input_dim(layer: nn.Module) -> int:
-    return 0 if is_conv1d(layer) else 1
-
-
-def stored_weight(layer: nn.Module) -> nn.Parameter | None:
-    """The registered parameter, read without making ZeRO-3 gather it."""
-    return next((value for key, value in layer._parameters.items() if key == "weight"), None)
-
-
-def select_layers(
+def select_weights(
     model: nn.Module,
     include: Patterns = None,
     exclude: Patterns = None,
     *,
     frozen_only: bool = False,
-) -> dict[str, nn.Module]:
-    """The layers that the patterns choose, with every layer that shares a weight with one.
+) -> dict[str, Slot]:
+    """The slots that the patterns choose, and every slot that is tied to one of them.
 
     A pattern is a glob over whole components of a dotted name. Without `include`, the choice is
     every Linear and Conv1D but the output head. Excluding one side of a tie excludes both.
     """
-    layers = dict(candidate_layers(model))
+    slots = dict(candidates(model))
     if include is None:
-        chosen, spared = set(layers), _ends(model, layers)
+        chosen, spared = set(slots), _embeddings_and_heads(model, slots)
     else:
-        chosen, spared = matching(layers, include, "include"), set()
-    spared |= matching(layers, exclude or (), "exclude")
+        chosen, spared = matching(slots, include, "include"), set()
+    spared |= matching(slots, exclude or (), "exclude")
 
-    def weights(names: Iterable[str]) -> set[int]:
-        return {_identity(layers[name]) for name in names}
+    def weights(names: Iterable[str]) -> set[object]:
+        return {_identity(slots[name]) for name in names}
 
     wanted, selected = weights(chosen) - weights(spared), {}
-    for name, layer in layers.items():
-        if _identity(layer) not in wanted or layer in selected:
+    for name, slot in slots.items():
+        if _identity(slot) not in wanted or slot in selected:
             continue
-        if (weight := stored_weight(layer)) is None:
+        if slot.parameter is None:
             raise UnsupportedError(
                 f"{name}: its weight is not a parameter of the layer, as under a parametrization "
                 "or FSDP1. Quantize before wrapping, or exclude the layer."
             )
-        if not (frozen_only and weight.requires_grad):
-            selected[layer] = name
-    return {name: layer for layer, name in selected.items()}
+        if not (frozen_only and slot.parameter.requires_grad):
+            selected[slot] = name
+    return {name: slot for slot, name in selected.items()}
 
 
-def tied_groups(layers: Mapping[str, nn.Module]) -> dict[str, list[nn.Module]]:
-    """The layers of each distinct weight, under the name of the first."""
-    groups: dict[int, tuple[str, list[nn.Module]]] = {}
-    for name, layer in layers.items():
-        groups.setdefault(_identity(layer), (name, []))[1].append(layer)
-    return dict(groups.values())
+def distinct(slots: Mapping[str, Slot]) -> dict[str, Slot]:
+    """Of slots that are tied, only the first."""
+    first: dict[object, tuple[str, Slot]] = {}
+    for name, slot in slots.items():
+        first.setdefault(_identity(slot), (name, slot))
+    return dict(first.values())
 
 
-def _identity(layer: nn.Module) -> int:
-    weight = stored_weight(layer)
-    return id(layer if weight is None else weight)
+def _identity(slot: Slot) -> object:
+    return slot if slot.parameter is None else id(slot.parameter)
 
 
-def candidate_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Under each of their names. Adapters, which peft's layers list, are there to be trained."""
+def candidates(model: nn.Module) -> Iterator[tuple[str, Slot]]:
+    """What can be quantized, under each of its names. peft's adapters are left to be trained."""
     adapters: set[nn.Module] = set()
     for name, module in model.named_modules(remove_duplicate=False):
         for child_name, child in module.named_children():
@@ -84,15 +71,15 @@ def candidate_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
                 adapters.update(child.modules())
         known = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
         if known and module not in adapters:
-            yield name, module
+            yield name, Slot(module)
 
 
 def announce_out_of_reach(model: nn.Module) -> None:
     """Say so if most of the model is in no layer that can be quantized, as stacked experts are."""
-    reached = {id(stored_weight(layer)) for _, layer in candidate_layers(model)}
+    reached = {id(slot.parameter) for _, slot in candidates(model)}
     sizes, others = {}, []
     for name, weight in model.named_parameters():
-        layout = getattr(weight, "dsquant_layout", None)
+        layout = layout_of(weight)
         shape = layout.packing.shape if layout else getattr(weight, "ds_shape", weight.shape)
         sizes[name] = math.prod(shape)
         if id(weight) not in reached and len(shape) > 1:
@@ -106,8 +93,8 @@ def announce_out_of_reach(model: nn.Module) -> None:
         )
 
 
-def _ends(model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:
-    """Embeddings and output heads, where rounding costs the most."""
+def _embeddings_and_heads(model: nn.Module, slots: Mapping[str, Slot]) -> set[str]:
+    """Rounding costs the most in these."""
     heads: set[nn.Module] = set()
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings"):
@@ -115,6 +102,6 @@ def _ends(model: nn.Module, layers: Mapping[str, nn.Module]) -> set[str]:
             heads.update(head.modules() if isinstance(head, nn.Module) else ())
     return {
         name
-        for name, layer in layers.items()
+        for name, (layer, _) in slots.items()
         if isinstance(layer, nn.Embedding) or layer in heads or "lm_head" in name.split(".")
     }

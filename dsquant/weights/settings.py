@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict
-from torch import nn
 
 from dsquant.config import Integer, Steps, parse, refuse_near_miss, unknown_name
 from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing, packing_for
 from dsquant.weights.observers.min_max import MinMaxObserver
 from dsquant.weights.observers.mse import MSEObserver
-from dsquant.weights.quantize import layer_packing
+from dsquant.weights.quantize import slot_packing
+from dsquant.weights.slots import Slot
 
 _OBSERVERS = {"minmax": MinMaxObserver, "mse": MSEObserver}
 
@@ -32,13 +32,13 @@ class WeightSettings(BaseModel):
         """For `quantize_weights` and `load_model`."""
         return self.model_dump() | {"observer": self.observer and _OBSERVERS[self.observer]}
 
-    def packing(self, name: str, layer: nn.Module, weight: torch.Tensor) -> Packing:
+    def packing(self, name: str, slot: Slot, dtype: torch.dtype | None = None) -> Packing:
         options = self.model_extra or {}
-        return layer_packing(name, layer, weight, self.format, self.group_size, **options)
+        return slot_packing(name, slot, self.format, self.group_size, dtype, **options)
 
 
 class _TypedOptions(BaseModel):
-    """A config may give these as text, and the formats take them as they are."""
+    """The formats' options that need parsing, since a config may give them as text."""
 
     symmetric: bool = False
     deepspeed_codes: bool = False
@@ -55,7 +55,7 @@ def read_weight_settings(values: Any, where: str) -> WeightSettings:
     options = settings.model_extra or {}
     for key in options:
         refuse_near_miss(key, WeightSettings.model_fields, where)
-        if key in ("shape", "dtype", "input_dim"):  # which are the layer's to say
+        if key in ("shape", "dtype", "input_dim"):  # these come from the layer
             raise unknown_name("key", key, WeightSettings.model_fields, where)
     try:  # every group size divides an empty weight
         packing_for(

@@ -11,6 +11,7 @@ from dsquant import DSQuantError, QuantizedWeight
 from dsquant.formats.packing import packing_for
 from dsquant.kernels import cpu
 from dsquant.kernels.cpu import integers as cpu_integers
+from dsquant.weights.slots import Slot
 from tests.kernels.test_large import untouched_zeros
 from tests.support import OTHER_VECTORS, TRITON, backend
 
@@ -82,7 +83,7 @@ def test_deepspeeds_own_block_gets_deepspeeds_int8_bytes(key):
     config = {"weight_quantization": {key: {"fc": given} if key == "post_init_quant" else given}}
     settings = block.read_initialization(config) or block.read_post_init(config)["fc"]
     layer = torch.nn.Linear(48, 32, dtype=torch.bfloat16).requires_grad_(False)
-    packing = settings.packing("fc", layer, layer.weight)
+    packing = settings.packing("fc", Slot(layer))
     ours = packing.flatten(packing.quantize(layer.weight), torch.bfloat16)
     utils._quantize_param(layer.weight, given)
     assert torch.equal(raw(ours), raw(layer.weight.data))

@@ -19,6 +19,8 @@ from dsquant.observers import (
     PerTensor,
 )
 from dsquant.weights.calibration import input_importance
+from dsquant.weights.selection import select_weights
+from dsquant.weights.slots import Slot
 from tests.support import assert_identical
 
 LOUDNESS = torch.logspace(-1, 1, 128)[torch.arange(128) * 37 % 128]
@@ -100,9 +102,8 @@ def test_importance_is_the_mean_square_without_padding_or_dropout():
     model, tokens = Masked(), torch.randint(10, (3, 7))
     mask = (torch.arange(7) < torch.tensor([[7], [2], [4]])).long()
     model.unused.eval()
-    layers = {name: getattr(model, name) for name in ("embed", "used", "unused", "head")}
     batches = iter([{"input_ids": tokens, "attention_mask": mask}, (tokens[:1],), tokens[1:2]])
-    importance = input_importance(model, layers, batches)
+    importance = input_importance(model, select_weights(model, "*"), batches)
     squares = model.embed(torch.cat([tokens[mask == 1], *tokens[:2]])).detach().square().mean(0)
     assert list(importance) == ["used"]
     torch.testing.assert_close(importance["used"][0], squares + 0.01 * squares.median())
@@ -164,7 +165,7 @@ def on_a_rank():
             fail()
         errors.append(str(caught.value))
     layer = layer_of()
-    importance = input_importance(layer, {"": layer}, batches_of(rank))
+    importance = input_importance(layer, {"": Slot(layer)}, batches_of(rank))
     weight = decoded(layer, calibration=batches_of(rank))
     return observe(batches_of(rank), batches_of(2 - rank)[:1]), importance, weight, errors
 
@@ -175,7 +176,9 @@ def test_every_rank_gets_the_statistics_of_all(ranks):
     everything = batches_of(0) + batches_of(2)
     alone = observe(everything, [batches_of(0)[0], batches_of(2)[0]])
     torch.testing.assert_close(results[0][0], alone)
-    torch.testing.assert_close(results[0][1], input_importance(layer, {"": layer}, everything))
+    torch.testing.assert_close(
+        results[0][1], input_importance(layer, {"": Slot(layer)}, everything)
+    )
     for *statistics, (failed, mismatched) in results:
         assert_identical(statistics, list(results[0][:3]))
         assert "fails on calibration batch 0" in failed

@@ -7,6 +7,7 @@ from torch import nn
 
 import dsquant
 from dsquant.weights.calibration import input_importance
+from dsquant.weights.selection import select_weights
 from tests.simulated_gpu.ranks import own_device
 
 
@@ -29,7 +30,7 @@ def batch_of(rank, device):
 
 def measure(ranks, device):
     model, batches = Experts().to(device), [batch_of(rank, device) for rank in ranks]
-    importance = input_importance(model, dict(model.experts.named_children()), batches)
+    importance = input_importance(model, select_weights(model.experts), batches)
     dsquant.to_fp_quant(model, dsquant.FPQuantConfig(forward_dtype="nvfp4"), calibration=batches)
     return importance, [expert.act_global_scale.cpu() for expert in model.experts]
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from dsquant import DSQuantError, QuantizedWeight, dequantize_weights, quantize_weights
 from dsquant.formats.packing import Packing
-from dsquant.weights.flat_parameter import carrier_of
 from dsquant.weights.layers import flatten_weights, packing_of
+from dsquant.weights.slots import Slot
 from tests.support import assert_identical
 
 TOKENS = torch.arange(24).view(2, 12)
@@ -120,11 +120,11 @@ def test_no_decoded_weight_lives_until_the_backward_pass(monkeypatch):
     assert len(made) == 6
 
 
-def test_the_backward_pass_reads_the_carrier_afresh():
+def test_the_backward_pass_reads_the_flat_parameter_afresh():
     """As ZeRO-3 does: the buffer is reused, and the weight comes back in another."""
     layer, inputs = quantized(nn.Linear(64, 8), flat=True), torch.randn(9, 64, requires_grad=True)
-    expected, output, carrier = layer.weight.dequantize().sum(0), layer(inputs), carrier_of(layer)
-    old, carrier.data = carrier.data, carrier.data.clone()
+    expected, output, flat = layer.weight.dequantize().sum(0), layer(inputs), Slot(layer).parameter
+    old, flat.data = flat.data, flat.data.clone()
     old.fill_(1)
     output.sum().backward()
     torch.testing.assert_close(inputs.grad[0], expected)
@@ -212,15 +212,16 @@ def test_casts_and_copies_keep_the_bytes_and_the_ties(flat):
         assert isinstance(model.embedding, ScaledEmbedding)
 
 
-def test_tying_by_assignment_shares_the_carrier():
+def test_tying_by_assignment_shares_the_flat_parameter():
     model = quantized(flat=True)
     model.lm_head.weight = model.get_parameter("embedding.weight")  # as transformers does
-    assert carrier_of(model.lm_head) is carrier_of(model.embedding) is not None
+    assert Slot(model.lm_head).parameter is Slot(model.embedding).parameter
+    assert packing_of(model.lm_head)
 
 
-def test_a_carrier_that_was_cast_as_numbers_is_not_used():
+def test_a_flat_parameter_that_was_cast_as_numbers_is_not_used():
     layer = quantized(nn.Linear(64, 8), flat=True)
-    carrier_of(layer).data = carrier_of(layer).data.half()
+    Slot(layer).parameter.data = Slot(layer).parameter.data.half()
     with pytest.raises(DSQuantError, match="destroyed"):
         layer(torch.ones(64))
 
@@ -331,11 +332,3 @@ def test_accelerate_offloads_packed_weights():
     assert_identical(accelerate.cpu_offload(model, torch.device("cpu"))(inputs), expected)
     assert model[0].weight.is_meta
     assert packing_of(model[0])
-
-
-def test_an_engine_that_does_not_know_dsquant_gets_a_hint():
-    layer = quantized(nn.Linear(64, 8))
-    held = weakref.ref(layer.weight)  # as DeepSpeed holds parameters
-    with pytest.raises(DSQuantError, match=r"import dsquant\.deepspeed"):
-        layer.to("cpu")
-    assert held().to(torch.float16).dtype == torch.float16

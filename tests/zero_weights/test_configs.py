@@ -1,8 +1,6 @@
 """Weights that a DeepSpeed config quantizes, and what it refuses."""
 
 import copy
-import inspect
-import sys
 
 import pytest
 import torch
@@ -174,26 +172,6 @@ def test_a_mistake_is_named_on_every_rank_before_the_model_changes(ranks, messag
 def test_a_weight_that_is_not_finite_on_one_rank_is_named_on_all(ranks):
     config = make_config(dtype="fp16", dsquant=BLOCK)
     ranks(2).run(refused, config, "blocks.3: .* not finite in torch.float16", damage=True)
-
-
-def without_the_import():
-    deepspeed = set_up()
-    hooks = [
-        (deepspeed.DeepSpeedEngine, "_configure_expert_parallel"),
-        (deepspeed.zero.Init, "_convert_to_zero_parameters"),
-    ]
-    with pytest.MonkeyPatch.context() as patch:
-        for owner, name in hooks:
-            patch.setattr(owner, name, inspect.unwrap(getattr(owner, name)))
-        patch.delitem(sys.modules, "dsquant.deepspeed")
-        for stage, dtype in [(0, "fp32"), (0, "bf16"), (2, "fp16"), (3, "fp32"), (3, "bf16")]:
-            config = make_config(stage, dtype, trains=True)
-            with pytest.raises(UnsupportedError, match="import dsquant.deepspeed"):
-                deepspeed.initialize(model=quantized("fp32"), config=config)
-
-
-def test_a_forgotten_import_is_named(ranks):
-    ranks(1).run(without_the_import)
 
 
 def experts_on_each_rank():

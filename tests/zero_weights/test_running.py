@@ -171,7 +171,9 @@ def as_without_deepspeed(offload):
     zero = {"max_reuse_distance": 0}
     engine, gathered = lora_engine(make_config(offload=offload, trains=True, zero=zero)), []
     engine.module.blocks[2].base_layer.register_forward_hook(
-        lambda layer, *_: gathered.append(weakref.ref(layer.weight.carrier.untyped_storage())),
+        lambda layer, *_: gathered.append(
+            weakref.ref(layer.weight.flat_parameter.untyped_storage())
+        ),
         prepend=True,
     )
     loss = loss_of(engine, 0)

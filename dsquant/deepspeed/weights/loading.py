@@ -15,8 +15,9 @@ from dsquant.deepspeed.config import block
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import ConfigError
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.flat_parameter import layout_of, to_carrier
+from dsquant.weights.flat_parameter import layout_of, to_flat_parameter
 from dsquant.weights.layers import replace_weight
+from dsquant.weights.slots import Slot
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -55,7 +56,9 @@ class Partitioner:
         if isinstance(parameter, QuantizedWeight):
             places = survey.places(model, name, parameter)
             holders = {id(parameter): places} if places else None
-            parameter = replace_weight(model, parameter, to_carrier(parameter, self.dtype), holders)
+            parameter = replace_weight(
+                model, parameter, to_flat_parameter(parameter, self.dtype), holders
+            )
         elif layout_of(parameter):
             partitions.view_as(parameter, self.dtype)
         elif parameter.is_floating_point():
@@ -75,13 +78,11 @@ class _Survey:
             self._ties[name] = by_parameter.setdefault(id(parameter), [])
             self._ties[name].append(name)
 
-    def places(
-        self, model: nn.Module, name: str, parameter: nn.Parameter
-    ) -> list[tuple[nn.Module, str]]:
+    def places(self, model: nn.Module, name: str, parameter: nn.Parameter) -> list[Slot]:
         """Where the parameter is registered; nowhere if the model has changed since the walk."""
         paths = (tied.rpartition(".") for tied in self._ties.get(name, ()))
-        places = [(model.get_submodule(path), attribute) for path, _, attribute in paths]
-        holds = all(module._parameters.get(key) is parameter for module, key in places)
+        places = [Slot(model.get_submodule(path), attribute) for path, _, attribute in paths]
+        holds = all(slot.parameter is parameter for slot in places)
         return places if holds else []
 
     def dtype_of(self, name: str) -> Any:

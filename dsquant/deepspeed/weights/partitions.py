@@ -21,7 +21,7 @@ from dsquant.errors import UnsupportedError
 from dsquant.formats.packing import Packing
 from dsquant.tensors import QuantizedWeight, weight_functions
 from dsquant.utils.ranks import failing_together
-from dsquant.weights.flat_parameter import layout_of, mark_carrier
+from dsquant.weights.flat_parameter import layout_of, mark_flat
 
 # Settings under which DeepSpeed computes with the elements, each with its name on `zero.Init`.
 COMPUTING_SETTINGS = {
@@ -44,7 +44,7 @@ def install() -> None:
 
 
 def packing_in(param: torch.Tensor) -> Packing | None:
-    """None unless `param` is a carrier."""
+    """None unless `param` is a flat parameter."""
     layout = layout_of(param)
     return None if layout is None else layout.packing
 
@@ -53,18 +53,18 @@ def is_packed(param: torch.Tensor) -> bool:
     return isinstance(param, QuantizedWeight) or layout_of(param) is not None
 
 
-def view_as(carrier: nn.Parameter, dtype: torch.dtype) -> None:
-    """Make it a carrier of another dtype, with the same bytes."""
-    packing = packing_in(carrier)
-    if packing is None or carrier.dtype == dtype:
+def view_as(flat: nn.Parameter, dtype: torch.dtype) -> None:
+    """View the bytes of a flat parameter as another dtype."""
+    packing = packing_in(flat)
+    if packing is None or flat.dtype == dtype:
         return
-    if is_partitioned(carrier):
+    if is_partitioned(flat):
         raise UnsupportedError(
-            f"{name_of(carrier)} was partitioned as {carrier.dtype}, and the config asks for "
+            f"{name_of(flat)} was partitioned as {flat.dtype}, and the config asks for "
             f"{dtype}. Use one config for both."
         )
-    carrier.data = packing.flatten(packing.unflatten(carrier), dtype)
-    mark_carrier(carrier, packing)
+    flat.data = packing.flatten(packing.unflatten(flat), dtype)
+    mark_flat(flat, packing)
 
 
 def is_partitioned(param: Any) -> bool:
@@ -218,13 +218,13 @@ def _multiply_packed(original: Method, inputs: Any, weight: Any, *bias: Any) -> 
 
 
 @contextlib.contextmanager
-def _gather_if_released(original: Method, carrier: Any) -> Iterator[None]:
+def _gather_if_released(original: Method, flat: Any) -> Iterator[None]:
     """As DeepSpeed's own product does, for a use of the weight that its hooks did not see."""
-    released = is_partitioned(carrier) and carrier.ds_status == ZeroParamStatus.NOT_AVAILABLE
+    released = is_partitioned(flat) and flat.ds_status == ZeroParamStatus.NOT_AVAILABLE
     with contextlib.ExitStack() as stack:
         if released:
-            carrier.all_gather()
-            stack.callback(carrier.partition)
+            flat.all_gather()
+            stack.callback(flat.partition)
         yield
 
 

@@ -1,6 +1,5 @@
 """Getting a model's weights ready for an engine: quantized as the config says, and made flat."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,41 +13,38 @@ from dsquant.formats.packing import Packing
 from dsquant.optim.memory import format_bytes
 from dsquant.utils import log
 from dsquant.utils.ranks import failing_together
-from dsquant.weights.flat_parameter import layout_of, to_carrier
+from dsquant.weights.flat_parameter import layout_of, to_flat_parameter
 from dsquant.weights.layers import (
     flatten_weights,
     holders_of,
+    packed_slots,
     packing_of,
     replace_weight,
     set_weight,
 )
 from dsquant.weights.quantize import quantize_chosen
 from dsquant.weights.ranges import RangeChooser
-from dsquant.weights.selection import (
-    announce_out_of_reach,
-    select_layers,
-    stored_weight,
-    tied_groups,
-)
+from dsquant.weights.selection import announce_out_of_reach, distinct, select_weights
 from dsquant.weights.settings import WeightSettings
+from dsquant.weights.slots import Slot
 
-Choice = dict[str, tuple[nn.Module, WeightSettings]]
+Choice = dict[str, tuple[Slot, WeightSettings]]
 
 
 def has_packed(model: nn.Module) -> bool:
-    return any(map(packing_of, model.modules()))
+    return bool(packed_slots(model))
 
 
 def choose(model: nn.Module, config: Mapping[str, Any], trains: bool) -> Choice:
     """The layers that the config has yet to quantize. Without an optimizer, all count as frozen."""
     if settings := block.read_weights(config):
-        layers = select_layers(model, settings.include, settings.exclude, frozen_only=trains)
+        layers = select_weights(model, settings.include, settings.exclude, frozen_only=trains)
         if not layers and not has_packed(model):
             raise ConfigError(
                 "dsquant.weights: found no frozen layer to quantize. Freeze the weights that are "
                 'not to be trained; embeddings and the output head need an "include".'
             )
-        return _still_plain({name: (layer, settings) for name, layer in layers.items()})
+        return _still_plain({name: (slot, settings) for name, slot in layers.items()})
     by_key, everywhere = block.read_post_init(config), block.read_initialization(config)
     if not (by_key or everywhere):
         return {}
@@ -59,62 +55,54 @@ def choose_by_substring(
     model: nn.Module, by_key: Mapping[str, WeightSettings], trains: bool
 ) -> Choice:
     """DeepSpeed's rule. Its own quantized layers, whose weights are flat, are passed over."""
-    chosen, layers = {}, select_layers(model, "*", frozen_only=trains)
+    chosen, layers = {}, select_weights(model, "*", frozen_only=trains)
     for key in by_key:
         if not any(key in name for name in layers):
             log.announce(f"weight_quantization: no frozen layer's name contains {key!r}")
-    for name, layer in layers.items():
+    for name, slot in layers.items():
         keys = [key for key in by_key if key in name]
         if len(keys) > 1:
             raise ConfigError(f"weight_quantization.post_init_quant: {name} matches each of {keys}")
-        if keys and len(partitions.whole_shape(stored_weight(layer))) == 2:
-            chosen[name] = layer, by_key[keys[0]]
+        if keys and len(partitions.whole_shape(slot.parameter)) == 2:
+            chosen[name] = slot, by_key[keys[0]]
     return _still_plain(chosen)
 
 
 def _still_plain(chosen: Choice) -> Choice:
-    distinct = tied_groups({name: layer for name, (layer, _) in chosen.items()})
-    return {name: chosen[name] for name in distinct if not packing_of(chosen[name][0])}
+    slots = distinct({name: slot for name, (slot, _) in chosen.items()})
+    return {name: chosen[name] for name, slot in slots.items() if not packing_of(*slot)}
 
 
 def quantize(model: nn.Module, chosen: Choice, dtype: torch.dtype | None) -> None:
     """One weight at a time, after checking all. `dtype` is what the engine will cast them to."""
     packings, choosers = {}, {}
     with failing_together():
-        for name, (layer, settings) in chosen.items():
-            packings[name] = _checked_packing(name, layer, settings, dtype)
+        for name, (slot, settings) in chosen.items():
+            packings[name] = _checked_packing(name, slot, settings, dtype)
             choosers[name] = RangeChooser([packings[name]], settings.arguments()["observer"], False)
     holders, registries = holders_of(model), partitions.external_registries(model)
-    for name, (layer, _) in chosen.items():
-        old, packing = _weight(layer), packings[name]
+    for name, (slot, _) in chosen.items():
+        old, packing = slot.parameter, packings[name]
         values = partitions.whole_values(old).to(packing.dtype)
         with failing_together():
             new = quantize_chosen(name, values, packing, choosers[name])
         del values
         if partitions.is_partitioned(old):
-            carrier = to_carrier(new)
-            partitions.set_name(carrier, f"{name}.weight")
-            partitions.partition_like(old, carrier)
-            replace_weight(model, old, carrier, holders)
-            partitions.give_up(old, carrier, registries)
+            flat = to_flat_parameter(new)
+            partitions.set_name(flat, slot.parameter_name(name))
+            partitions.partition_like(old, flat)
+            replace_weight(model, old, flat, holders)
+            partitions.give_up(old, flat, registries)
         else:
             replace_weight(model, old, new, holders)
         old.requires_grad_(False)
 
 
-def _weight(layer: nn.Module) -> nn.Parameter:
-    weight = stored_weight(layer)
-    assert weight is not None, "select_layers gives no other"
-    return weight
-
-
 def _checked_packing(
-    name: str, layer: nn.Module, settings: WeightSettings, dtype: torch.dtype | None
+    name: str, slot: Slot, settings: WeightSettings, dtype: torch.dtype | None
 ) -> Packing:
-    weight = _weight(layer)
-    packing = settings.packing(name, layer, weight)
-    if dtype and not partitions.is_partitioned(weight):
-        packing = dataclasses.replace(packing, dtype=dtype)
+    weight = slot.parameter
+    packing = settings.packing(name, slot, None if partitions.is_partitioned(weight) else dtype)
     values = partitions.local_values(weight)
     if values.is_meta:
         raise ConfigError(f"{name}: cannot quantize a weight on the meta device")
@@ -126,10 +114,9 @@ def _checked_packing(
 def flatten(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Bytes viewed as the engine's dtype survive its casts, broadcasts and partitions."""
     flatten_weights(model, dtype)
-    for layer in model.modules():
-        weight = stored_weight(layer)
-        if weight is not None and (layout := layout_of(weight)):
-            set_weight(layer, weight)  # it may have come by tying, or from zero.Init
+    for slot in packed_slots(model).values():
+        if layout := layout_of(weight := slot.parameter):
+            set_weight(slot, weight)  # it may have come by tying, or from zero.Init
             if dtype not in (None, layout.dtype):
                 partitions.view_as(weight, dtype)
 

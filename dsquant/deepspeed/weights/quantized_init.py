@@ -20,9 +20,9 @@ from dsquant.deepspeed.patching import Method, route
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing
-from dsquant.weights.flat_parameter import mark_carrier
+from dsquant.weights.flat_parameter import mark_flat
 from dsquant.weights.layers import set_weight
-from dsquant.weights.selection import stored_weight
+from dsquant.weights.slots import Slot, named_slots
 
 _BUILDING, _BYTES = "dsquant_building", "dsquant_bytes"
 
@@ -37,12 +37,11 @@ def install() -> None:
 
 def finish(model: nn.Module) -> None:
     """From now on the layers read their weights packed."""
-    layers = [layer for layer in model.modules() if hasattr(stored_weight(layer), _BUILDING)]
-    for layer in layers:
-        weight: Any = stored_weight(layer)
+    for slot in [slot for _, slot in named_slots(model) if hasattr(slot.parameter, _BUILDING)]:
+        weight = slot.parameter
         weight.partition()
         vars(weight).pop(_BUILDING, None)
-        set_weight(layer, weight)
+        set_weight(slot, weight)
 
 
 def _take_over(original: Method, init: Any, **kwargs: Any) -> None:
@@ -53,18 +52,18 @@ def _take_over(original: Method, init: Any, **kwargs: Any) -> None:
 
 
 def _pack_new(original: Method, init: Any, module: nn.Module) -> None:
-    weight = stored_weight(module)
+    weight = Slot(module).parameter
     # An Init that was made before dsquant joined has no settings.
     wanted = vars(init).get("dsquant_settings") and type(module) in (nn.Linear, nn.Embedding)
     if wanted and weight is not None and not partitions.is_partitioned(weight):
         weight.data = weight.data.to(init.local_device, init.dtype)
-        packing = init.dsquant_settings.packing(str(module), module, weight)
+        packing = init.dsquant_settings.packing(str(module), Slot(module))
         try:
             parts = packing.quantize(weight)
         except ConfigError:  # transformers leaves the memory as it found it, and loads later
             parts = packing.zeros(init.local_device)
         weight.requires_grad_(False).data = packing.flatten(parts, init.dtype)
-        mark_carrier(weight, packing)
+        mark_flat(weight, packing)
         module.register_load_state_dict_pre_hook(_learn_name)
         original(init, module)
         vars(weight)[_BUILDING] = packing
@@ -73,8 +72,8 @@ def _pack_new(original: Method, init: Any, module: nn.Module) -> None:
 
 
 def _learn_name(module: nn.Module, state_dict: Any, prefix: str, *rest: Any) -> None:
-    if (weight := stored_weight(module)) is not None:
-        partitions.set_name(weight, f"{prefix}weight")
+    if (weight := Slot(module).parameter) is not None:
+        partitions.set_name(weight, prefix + Slot(module).attribute)
 
 
 def _decode(packing: Packing, flat: torch.Tensor) -> torch.Tensor:

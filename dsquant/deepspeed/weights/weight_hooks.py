@@ -79,7 +79,7 @@ def _refusals(
     }
     for setting in filter(rewrites.get, rewrites):
         yield f"{setting} reads the layers' weights as floats. Remove it."
-    to_be_packed = {layer for layer, _ in chosen.values()}
+    to_be_packed = {slot.module for slot, _ in chosen.values()}
     for name, moe in model.named_modules():
         if isinstance(moe, MoE) and moe.ep_size > 1:
             experts = moe.deepspeed_moe.experts

@@ -12,7 +12,7 @@ from dsquant.weights.fp_quant.global_scales import Calibrator
 from dsquant.weights.fp_quant.linear import check_layer, is_convertible
 from dsquant.weights.quantize import naming
 from dsquant.weights.ranges import ObserverLike
-from dsquant.weights.selection import candidate_layers
+from dsquant.weights.selection import candidates
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,9 +28,14 @@ def to_fp_quant(
 ) -> Model:
     """Replace the model's linear layers by `FPQuantLinear` ones, in place.
 
-    Layers with master weights are converted again, which packs a model after its training.
-    `observer` chooses NVFP4's global scales: the weights', and with `calibration` the inputs'.
-    If anything fails, the model is as it was.
+    Layers with master weights are converted again, which packs a model after its training. If
+    anything fails, the model is left as it was.
+
+    Args:
+        model: any module that is not sharded yet. It is returned.
+        config: an `FPQuantConfig`, transformers' own, or a dict.
+        observer: chooses NVFP4's global scales: the weights', and with `calibration` the inputs'.
+        calibration: batches to run the model on, as for `quantize_weights`.
     """
     config = FPQuantConfig.from_dict({} if config is None else config)
     layers = plan_layers(model, config)
@@ -52,8 +57,8 @@ def is_spared(name: str, ends: Iterable[str]) -> bool:
 
 
 def warn_of_idle_names(model: nn.Module, config: FPQuantConfig) -> None:
-    """A slip, or the name of a layer's parent, would leave converted what was to be spared."""
-    names = [name for name, _ in candidate_layers(model)]
+    """A misspelled name, or that of a layer's parent, would exclude nothing."""
+    names = [name for name, _ in candidates(model)]
     for end in config.modules_to_not_convert:
         if end != "lm_head" and not any(is_spared(name, [end]) for name in names):
             warnings.warn(
@@ -66,7 +71,7 @@ def plan_layers(model: nn.Module, config: FPQuantConfig) -> dict[str, nn.Linear]
     """The layers to convert, each checked. No value is read."""
     if isinstance(model, nn.Linear):
         raise ConfigError("a layer cannot replace itself; use FPQuantLinear.from_linear")
-    named = [(name, layer) for name, layer in candidate_layers(model) if is_convertible(layer)]
+    named = [(name, layer) for name, (layer, _) in candidates(model) if is_convertible(layer)]
     ends = tuple(config.modules_to_not_convert)
     passed = {layer for name, layer in named if is_spared(name, ends)}
     layers: dict[str, Any] = {}

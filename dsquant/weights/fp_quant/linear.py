@@ -10,30 +10,28 @@ from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.formats.fp4 import Fp4Packing
 from dsquant.formats.packing import Parts
 from dsquant.kernels import minifloats
-from dsquant.kernels.rotations import rotate, rotation_matrix
+from dsquant.kernels.rotations import rotate
 from dsquant.tensors import QuantizedWeight
-from dsquant.weights.flat_parameter import carrier_of
+from dsquant.weights.flat_parameter import layout_of
 from dsquant.weights.fp_quant import stored
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.fp_quant.product import Held, Product
-from dsquant.weights.fp_quant.stored import BUFFERS, GLOBAL_SCALES, MATRICES
+from dsquant.weights.fp_quant.stored import BUFFERS, GLOBAL_SCALES
 from dsquant.weights.layers import packing_of, set_weight
-from dsquant.weights.selection import stored_weight
+from dsquant.weights.slots import Slot, is_sharded
 
 
-class FPQuantLinear(nn.Linear):
+class FPQuantLinear(stored.Layer):
     """A linear layer that rotates its input and its weight, and rounds both to FP4.
 
     `config` decides what it stores: a packed, frozen `weight`; with `pseudoquantization` the
     rounded floats, as `dqweight`; or with `store_master_weights` a float `weight` to train. Its
     state dict has FP-Quant's keys. Products run on decoded operands.
-    """
 
-    dqweight: Tensor
-    weight_global_scale: Tensor
-    act_global_scale: Tensor
-    forward_hadamard_matrix: Tensor
-    backward_hadamard_matrix: Tensor  # FP-Quant stores it and never reads it
+    Args:
+        in_features, out_features, bias, device, dtype: as for `nn.Linear`.
+        config: an `FPQuantConfig`, transformers' own, or a dict.
+    """
 
     def __init__(
         self,
@@ -58,8 +56,12 @@ class FPQuantLinear(nn.Linear):
     ) -> Self:
         """A new layer, which shares `linear`'s bias and, as a master, its weight.
 
-        `config` is an `FPQuantConfig`, transformers' own, or a dict. `linear` may be an
-        `FPQuantLinear` with master weights, whose rotation and global scales then carry over.
+        Args:
+            linear: an `nn.Linear`, or an `FPQuantLinear` with master weights, whose rotation and
+                global scales then carry over.
+            config: an `FPQuantConfig`, transformers' own, or a dict.
+            weight_global_scale: NVFP4's factor for the whole weight, in place of the default.
+            act_global_scale: the same for the inputs.
         """
         config, given = _checked(linear, config), {}
         if isinstance(linear, FPQuantLinear) and not linear.config.rounds_unlike(config):
@@ -86,18 +88,10 @@ class FPQuantLinear(nn.Linear):
         else:
             rounded = stored.round_weight(weight, config, dict(self.named_buffers()))
             if config.packed:
-                set_weight(self, rounded)
+                set_weight(Slot(self), rounded)
             else:
                 self.dqweight = nn.Parameter(rounded, requires_grad=False)
         self.register_parameter("bias", linear.bias)
-
-    def _default_buffers(self, weight: Tensor) -> dict[str, Tensor]:
-        config = self.config
-        scale = torch.full((1,), config.global_scale, dtype=torch.float32, device=weight.device)
-        matrix = rotation_matrix(config.transform_init, config.hadamard_group_size)
-        return {name: scale.clone() for name in GLOBAL_SCALES} | {
-            name: matrix.to(weight.device, weight.dtype, copy=True) for name in MATRICES
-        }
 
     def reset_parameters(self) -> None:
         """After `to_empty`, the buffers need their values too."""
@@ -135,7 +129,7 @@ class FPQuantLinear(nn.Linear):
         weight = getattr(self, self.config.parameter_name)
         return Held(
             self.config,
-            (lambda: weight) if carrier_of(self) is None else (lambda: self.weight),
+            (lambda: weight) if layout_of(Slot(self).parameter) is None else (lambda: self.weight),
             self.weight_global_scale,
             self.act_global_scale,
             self.forward_hadamard_matrix,
@@ -185,9 +179,9 @@ class FPQuantLinear(nn.Linear):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """A sharded weight keeps the key `weight`, under which its engine knows it."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.config.packed and not stored.is_sharded(stored_weight(self)):
+        if self.config.packed and not is_sharded(Slot(self).parameter):
             parts = self.packed_weight()[1]
-            if carrier_of(self) is not None:  # torch.save refuses one storage under two dtypes
+            if layout_of(Slot(self).parameter):  # torch.save refuses one storage under two dtypes
                 parts = {name: part.clone() for name, part in parts.items()}
             del destination[f"{prefix}weight"]
             destination[f"{prefix}qweight"] = parts["codes"]
@@ -196,7 +190,7 @@ class FPQuantLinear(nn.Linear):
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         """Takes FP-Quant's keys or a full-precision `weight`. `state` is this load's own copy."""
         stored.adapt(self, state, prefix)
-        given, held = state.get(f"{prefix}weight"), stored_weight(self)
+        given, held = state.get(f"{prefix}weight"), Slot(self).parameter
         if self.config.packed and isinstance(given, QuantizedWeight) and held is not None:
             state[f"{prefix}weight"] = self._receive(given, held, f"{prefix}weight")
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -215,7 +209,7 @@ class FPQuantLinear(nn.Linear):
                     "engine takes the model."
                 )
             empty = QuantizedWeight(given.packing, given.packing.zeros(held.device), held.dtype)
-            set_weight(self, empty)
+            set_weight(Slot(self), empty)
         if hasattr(held, "device_mesh"):  # FSDP2 was given a whole checkpoint
             from torch.distributed.tensor import distribute_tensor
 
@@ -242,10 +236,10 @@ def check_layer(linear: nn.Module, config: FPQuantConfig) -> None:
     """Whether `from_linear` can take it. No value is read."""
     if not is_convertible(linear):
         raise ConfigError(f"FP-Quant takes an nn.Linear, not a {type(linear).__name__}")
-    weight, size = stored_weight(linear), config.hadamard_group_size
+    weight, size = Slot(linear).parameter, config.hadamard_group_size
     if packing_of(linear) or (weight is None and isinstance(linear, FPQuantLinear)):
         raise ConfigError("its weight is quantized already")
-    if type(weight) is not nn.Parameter or stored.is_sharded(weight):
+    if type(weight) is not nn.Parameter or is_sharded(weight):
         raise UnsupportedError("its weight is sharded or not a plain parameter. Convert it first.")
     if weight.dtype not in minifloats.DTYPES:
         raise ConfigError(f"its weight is {weight.dtype}, not float32, bfloat16 or float16")

@@ -21,7 +21,7 @@ class Held(NamedTuple):
     """A layer's tensors during one call. It may hold others by the backward pass."""
 
     config: FPQuantConfig
-    weight: Callable[[], Tensor]  # asked in each pass, because ZeRO-3 gives a carrier new memory
+    weight: Callable[[], Tensor]  # asked in each pass, since ZeRO-3 gathers into new memory
     weight_global_scale: Tensor
     act_global_scale: Tensor
     rotation: Tensor

@@ -3,10 +3,10 @@
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.formats.fp4 import FOREIGN, Fp4Packing
@@ -16,9 +16,7 @@ from dsquant.kernels.rotations import KINDS, rotate, rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.layers import packing_of
-
-if TYPE_CHECKING:
-    from dsquant.weights.fp_quant.linear import FPQuantLinear
+from dsquant.weights.slots import is_sharded
 
 GLOBAL_SCALES = ("weight_global_scale", "act_global_scale")
 MATRICES = ("forward_hadamard_matrix", "backward_hadamard_matrix")
@@ -29,8 +27,23 @@ _UNNOTICED_CLIPPING = 7 / 6  # no worse than rounding in E2M1's top interval
 _SCALE_DTYPES = {"mxfp4": torch.float8_e8m0fnu, "nvfp4": torch.float8_e4m3fn}
 
 
-def is_sharded(weight: Tensor | None) -> bool:
-    return hasattr(weight, "ds_id") or hasattr(weight, "_local_tensor")
+class Layer(nn.Linear):
+    """The tensors that an `FPQuantLinear` holds."""
+
+    config: FPQuantConfig
+    dqweight: Tensor
+    weight_global_scale: Tensor
+    act_global_scale: Tensor
+    forward_hadamard_matrix: Tensor
+    backward_hadamard_matrix: Tensor  # FP-Quant stores it and never reads it
+
+    def _default_buffers(self, weight: Tensor) -> dict[str, Tensor]:
+        config = self.config
+        scale = torch.full((1,), config.global_scale, dtype=torch.float32, device=weight.device)
+        matrix = rotation_matrix(config.transform_init, config.hadamard_group_size)
+        return {name: scale.clone() for name in GLOBAL_SCALES} | {
+            name: matrix.to(weight.device, weight.dtype, copy=True) for name in MATRICES
+        }
 
 
 def require_keys(
@@ -88,13 +101,13 @@ def _kind(matrix: Tensor, expected: str) -> str:
 
 
 def differs_in_rotation_or_dtype(given: Packing, held: Fp4Packing) -> bool:
-    """And in nothing else but the number of rows, which sharding changes."""
+    """Whether nothing else differs, apart from the number of rows, which sharding changes."""
     same = {"rotation": held.rotation, "dtype": held.dtype, "shape": held.shape}
     return isinstance(given, Fp4Packing) and dataclasses.replace(given, **same) == held  # type: ignore[arg-type]
 
 
 def global_scale(key: str, given: Tensor, config: FPQuantConfig) -> Tensor:
-    """As a layer holds it."""
+    """A checked global scale, as one float32 element."""
     if given.numel() != 1:
         raise CheckpointError(f"{key} has the shape {tuple(given.shape)}, and should be one number")
     scale = given.detach().reshape(1).float()
@@ -110,7 +123,7 @@ def global_scale(key: str, given: Tensor, config: FPQuantConfig) -> Tensor:
     return scale
 
 
-def adapt(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> None:
+def adapt(layer: Layer, state: dict[str, Any], prefix: str) -> None:
     """Check the layer's entries in `state`, and turn them into the tensors that it holds."""
     config, given = layer.config, _entries(layer, state, prefix)
     ours, keys = config.parameter_name, config.weight_keys
@@ -159,7 +172,7 @@ def _warn_of_clipping(weight: Tensor, buffers: Mapping[str, Tensor], prefix: str
         )
 
 
-def _entries(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+def _entries(layer: Layer, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
     """Drops the empty stand-ins that transformers saves for the other modes' tensors."""
     used, given = (layer.config.parameter_name, *layer.config.weight_keys, *BUFFERS), {}
     for name in (*WEIGHTS, *BUFFERS):
@@ -171,10 +184,8 @@ def _entries(layer: "FPQuantLinear", state: dict[str, Any], prefix: str) -> dict
     return given
 
 
-def _buffers_alone(
-    layer: "FPQuantLinear", given: dict[str, Tensor], prefix: str
-) -> dict[str, Tensor]:
-    """Of a checkpoint without frozen weights. What the layer's own was rounded with must stay."""
+def _buffers_alone(layer: Layer, given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """For a checkpoint without the weight: the rotation and scale that rounded ours must stay."""
     buffers = _buffers(layer, given, prefix)
     if layer.config.store_master_weights:
         return buffers
@@ -194,18 +205,18 @@ def _is_close(matrix: Tensor, other: Tensor) -> bool:
     return matrix.is_meta or torch.allclose(matrix, other, rtol=2**-8, atol=0)
 
 
-def _compute_dtype(layer: "FPQuantLinear") -> torch.dtype:
+def _compute_dtype(layer: Layer) -> torch.dtype:
     packing = packing_of(layer)
     return packing.dtype if packing else layer.dqweight.dtype
 
 
 def _is_float_matrix(weight: Tensor) -> bool:
-    """And neither flat bytes nor packed, whole or in shards."""
+    """False for a flat parameter, and for a packed weight or its shard."""
     local = getattr(weight, "_local_tensor", weight)
     return local.dim() == 2 and not isinstance(local, QuantizedWeight)
 
 
-def _buffers(layer: "FPQuantLinear", given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def _buffers(layer: Layer, given: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     config, buffers = layer.config, {}
     # FP-Quant's emulation of MXFP4 never reads the global scales.
     ignored = config.pseudoquantization and config.forward_dtype == "mxfp4"
@@ -219,7 +230,7 @@ def _buffers(layer: "FPQuantLinear", given: dict[str, Tensor], prefix: str) -> d
 
 
 def _read_packed(
-    layer: "FPQuantLinear", given: dict[str, Tensor], buffers: dict[str, Tensor], prefix: str
+    layer: Layer, given: dict[str, Tensor], buffers: dict[str, Tensor], prefix: str
 ) -> QuantizedWeight:
     config, rows = layer.config, layer.out_features
     codes = _bytes(given, "qweight", prefix, torch.float4_e2m1fn_x2)
