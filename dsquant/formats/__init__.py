@@ -1,1 +1,1 @@
-"""What the stored bytes mean."""
+"""What the stored bytes mean. The arithmetic on them is in `kernels`."""

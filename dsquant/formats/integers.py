@@ -1,16 +1,14 @@
-"""Group-wise INT8 and INT4. The arithmetic is defined in reference/integers.py."""
+"""Group-wise INT8 and INT4. The arithmetic is defined in kernels/reference/integers.py."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, Self
+from typing import Self
 
 import torch
 
 from dsquant.errors import ConfigError
-from dsquant.formats.packing import FEW_TOKENS, Packing, Part, Parts, Ranges, device_of, for_kernel
-from dsquant.kernels.backends import family_for
-from dsquant.kernels.dispatch import WEIGHT_DTYPES
+from dsquant.formats.packing import IntegerGrid, Packing, Part
 
 BITS = {"int4": 4, "int8": 8}
 DEFAULT_GROUP_SIZE = 64
@@ -19,6 +17,8 @@ DEFAULT_GROUP_SIZE = 64
 @dataclasses.dataclass(frozen=True)
 class IntegerPacking(Packing):
     """`codes`, `scales` and, unless symmetric, `mins`. The asymmetric form is DeepSpeed's."""
+
+    KERNELS = "integers"
 
     group_size: int
     group_dim: int
@@ -68,99 +68,36 @@ class IntegerPacking(Packing):
         return BITS[self.format]
 
     @property
-    def top_code(self) -> int:
-        return (1 << self.bits) - 1
-
-    @property
     def zero_code(self) -> int:
         """The code that stands for a group's minimum, or for zero if symmetric."""
         return 1 << (self.bits - 1) if self.symmetric else 0
 
     @property
-    def nearest_codes(self) -> bool:
-        """Elsewhere the dtype is much finer than the codes, and DeepSpeed's are as good."""
-        return self.bits == 8 and self.dtype.itemsize == 2 and not self.deepspeed_codes
+    def integer_grid(self) -> IntegerGrid:
+        return IntegerGrid(self.bits, self.group_size, self.group_dim, self.symmetric)
 
     @property
-    def groups_shape(self) -> tuple[int, ...]:
-        return self.parts["scales"].shape
+    def top_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def nearest_codes(self) -> bool:
+        """At 4 bits or in float32, DeepSpeed's way to choose a code is as good as the nearest."""
+        return self.bits == 8 and self.dtype.itemsize == 2 and not self.deepspeed_codes
 
     @property
     def folded(self) -> tuple[int, int, int]:
         """The shape as (outer, group_size, inner), where a group is `[i, :, j]`."""
-        inner = math.prod(self.shape[self.group_dim + 1 :])
-        return math.prod(self.groups_shape[: self.group_dim + 1]), self.group_size, inner
+        split, size = self.group_dim + 1, self.group_size
+        return math.prod(self.shape[:split]) // size, size, math.prod(self.shape[split:])
 
     @functools.cached_property
     def parts(self) -> dict[str, Part]:
-        def part(dtype: torch.dtype, dim: int, covered: int, zero: int) -> Part:
-            span = tuple(covered if at == dim else 1 for at in range(len(self.shape)))
-            shape = tuple(size // step for size, step in zip(self.shape, span, strict=True))
-            return Part(shape, dtype, span, zero)
-
         zero_byte = self.zero_code * (0x11 if self.bits == 4 else 1)
         parts = {
-            "codes": part(torch.uint8, len(self.shape) - 1, 8 // self.bits, zero_byte),
-            "scales": part(self.dtype, self.group_dim, self.group_size, 1),
+            "codes": self.part(torch.uint8, -1, 8 // self.bits, zero_byte),
+            "scales": self.part(self.dtype, self.group_dim, self.group_size, 1),
         }
         if not self.symmetric:
-            parts["mins"] = part(self.dtype, self.group_dim, self.group_size, 0)
+            parts["mins"] = self.part(self.dtype, self.group_dim, self.group_size)
         return parts
-
-    def _quantize(self, values: torch.Tensor, ranges: Ranges | None) -> Parts:
-        out = {
-            name: values.new_empty(part.shape, dtype=part.dtype)
-            for name, part in self.parts.items()
-        }
-        ranges = None if ranges is None else self._per_group(ranges, values.device)
-        _kernels(values.device).quantize(self, values, ranges, out)
-        return out
-
-    def _per_group(self, ranges: Ranges, device: torch.device) -> Ranges:
-        try:
-            low, high = (
-                end.detach().to(device, self.dtype).expand(self.groups_shape).contiguous()
-                for end in ranges
-            )
-        except RuntimeError:
-            shapes = [tuple(end.shape) for end in ranges]
-            raise ConfigError(f"ranges of {shapes} do not fit {self.groups_shape} groups") from None
-        if not (low.isfinite() & high.isfinite() & (low <= high)).all():
-            raise ConfigError(f"ranges must be finite in {self.dtype}, and run from low to high")
-        return low, high
-
-    def _dequantize(self, parts: Parts) -> torch.Tensor:
-        out = torch.empty(self.shape, dtype=self.dtype, device=device_of(parts))
-        _kernels(out.device).dequantize(self, parts, out)
-        return out
-
-    def _is_sound(self, parts: Parts) -> bool:
-        """An infinite scale is sound: DeepSpeed writes one for a constant group."""
-        scales = parts["scales"]
-        farthest = (self.zero_code or self.top_code) / scales.float()
-        farthest = farthest.to(self.dtype) + parts.get("mins", 0)
-        return bool(((scales > 0) & farthest.isfinite()).all())
-
-    def product(
-        self, inputs: torch.Tensor, parts: Parts, input_dim: int, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        if self._is_direct(inputs, input_dim):
-            kernels = _kernels(inputs.device)
-            if kernels.can_multiply(self):
-                out: torch.Tensor = kernels.multiply(self, inputs, for_kernel(parts), bias)
-                return out
-        return super().product(inputs, parts, input_dim, bias)
-
-    def _is_direct(self, inputs: torch.Tensor, input_dim: int) -> bool:
-        """Kernels do not round decoded values to this dtype, which finer inputs would show."""
-        return (
-            0 < len(inputs) <= FEW_TOKENS
-            and input_dim == self.group_dim
-            and inputs.dtype in WEIGHT_DTYPES
-            and torch.finfo(inputs.dtype).eps >= torch.finfo(self.dtype).eps
-            and not (inputs.is_meta or 0 in self.shape)
-        )
-
-
-def _kernels(device: torch.device) -> Any:
-    return family_for(device, "integers")

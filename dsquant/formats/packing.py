@@ -6,13 +6,12 @@ import importlib
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 from dsquant.config import require_known, unknown_name
-from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.kernels.dispatch import WEIGHT_DTYPES
+from dsquant.errors import CheckpointError, ConfigError
 
 VERSION = 1
 FORMATS = {
@@ -21,8 +20,7 @@ FORMATS = {
     "mxfp4": ("dsquant.formats.fp4", "Fp4Packing"),
     "nvfp4": ("dsquant.formats.fp4", "Fp4Packing"),
 }
-FEW_TOKENS = 8  # up to here a product is bound by reading the weight
-_TILE_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in WEIGHT_DTYPES}
 
 Parts = dict[str, torch.Tensor]
@@ -42,9 +40,20 @@ class Part(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class IntegerGrid(NamedTuple):
+    """Evenly spaced codes, which every observer can choose ranges for."""
+
+    bits: int
+    group_size: int
+    group_dim: int
+    symmetric: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Packing(abc.ABC):
     """A format's subclass adds fields that JSON can hold, and checks them in `__post_init__`."""
+
+    KERNELS: ClassVar[str]  # the module with its arithmetic: see kernels/weights.py
 
     format: str
     shape: tuple[int, ...]
@@ -64,93 +73,19 @@ class Packing(abc.ABC):
     @property
     @abc.abstractmethod
     def parts(self) -> dict[str, Part]:
-        """The stored tensors, in their flat order."""
+        """The stored tensors, in their flat order. "scales" has an entry for each group."""
 
-    @abc.abstractmethod
-    def _quantize(self, values: torch.Tensor, ranges: Ranges | None) -> Parts:
-        """`values` are contiguous, not empty, and have this shape and dtype."""
+    @property
+    def integer_grid(self) -> IntegerGrid | None:
+        """A format without one is calibrated by `kernels.weights.search`."""
+        return None
 
-    @abc.abstractmethod
-    def _dequantize(self, parts: Parts) -> torch.Tensor:
-        """`parts` are contiguous and not empty."""
-
-    def _is_sound(self, parts: Parts) -> bool:
-        """Whether every value decodes to a finite number."""
-        return all(bool(tile.isfinite().all()) for _, tile in self._tiles(parts))
-
-    def quantize(self, values: torch.Tensor, ranges: Ranges | None = None) -> Parts:
-        """`ranges` are the lowest and the highest value that each group is to represent."""
-        if values.shape != self.shape or not values.is_floating_point():
-            raise ConfigError(
-                f"needs floats of shape {self.shape}, not {values.dtype} of {tuple(values.shape)}"
-            )
-        if values.is_meta or not values.numel():
-            return self.zeros(values.device)
-        cast = values.detach().to(self.dtype).contiguous()
-        if not all(end.isfinite() for end in cast.aminmax()):
-            raise ConfigError(f"cannot quantize values that are not finite in {self.dtype}")
-        parts = self._quantize(cast, ranges)
-        if not self._is_sound(parts):
-            raise ConfigError(f"the range of the values is too wide to quantize in {self.dtype}")
-        return parts
-
-    def dequantize(self, parts: Parts) -> torch.Tensor:
-        device = device_of(parts)
-        if device.type == "meta" or 0 in self.shape:
-            return torch.empty(self.shape, dtype=self.dtype, device=device)
-        return self._dequantize(for_kernel(parts))
-
-    def product(
-        self, inputs: torch.Tensor, parts: Parts, input_dim: int, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """[tokens, inputs] times the matrix, summed over its `input_dim`, in the inputs' dtype."""
-        return self._decoded_product(inputs, parts, input_dim, bias)
-
-    def input_gradient(self, grad: torch.Tensor, parts: Parts, input_dim: int) -> torch.Tensor:
-        return self._decoded_product(grad, parts, 1 - input_dim, None)
-
-    def _decoded_product(
-        self, inputs: torch.Tensor, parts: Parts, dim: int, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        linear = torch.nn.functional.linear
-        if len(inputs) > FEW_TOKENS or self._tile_rows(parts) >= self.shape[0]:
-            weight = self.dequantize(parts).to(inputs.dtype)
-            return linear(inputs, weight if dim else weight.T, bias)
-        total = inputs.new_zeros(len(inputs), self.shape[1 - dim], dtype=_wide(inputs.dtype))
-        for rows, decoded in self._tiles(parts):
-            tile = decoded.to(inputs.dtype)
-            if dim:
-                total[:, rows] = linear(inputs, tile)
-            else:
-                total.addmm_(inputs[:, rows].to(total.dtype), tile.to(total.dtype))
-        return (total if bias is None else total + bias).to(inputs.dtype)
-
-    def _tile_rows(self, parts: Parts) -> int:
-        elements = _TILE_ELEMENTS.get(device_of(parts).type, _TILE_ELEMENTS["cpu"])
-        unit = self.unit(0)
-        return max(1, elements // max(1, unit * math.prod(self.shape[1:]))) * unit
-
-    def _tiles(self, parts: Parts) -> Iterator[tuple[slice, torch.Tensor]]:
-        """The decoded weight, a few rows at a time."""
-        step = self._tile_rows(parts)
-        for start in range(0, self.shape[0], step):
-            packing, tile = self.narrow(parts, 0, start, min(step, self.shape[0] - start))
-            yield slice(start, start + step), packing.dequantize(tile)
-
-    def take_rows(self, parts: Parts, indices: torch.Tensor) -> torch.Tensor:
-        """The decoded rows at the 1-D `indices`."""
-        unit = self.unit(0)
-        if len(indices) * unit > self.shape[0]:
-            return self.dequantize(parts).index_select(0, indices)
-        runs = indices // unit
-        taken = {
-            name: part.unflatten(0, (self.shape[0] // unit, -1)).index_select(0, runs).flatten(0, 1)
-            for name, part in parts.items()
-        }
-        rows = self.resized(0, len(indices) * unit).dequantize(taken)
-        if unit == 1:
-            return rows
-        return rows[torch.arange(len(indices), device=indices.device) * unit + indices % unit]
+    def part(self, dtype: torch.dtype, dim: int, covered: int, zero: float = 0) -> Part:
+        """A part with one entry for every `covered` elements along `dim`."""
+        span = [1] * len(self.shape)
+        span[dim] = covered
+        shape = tuple(size // step for size, step in zip(self.shape, span, strict=True))
+        return Part(shape, dtype, tuple(span), zero)
 
     def unit(self, dim: int) -> int:
         """The weight can be cut along `dim` at the multiples of this."""
@@ -186,12 +121,6 @@ class Packing(abc.ABC):
             raise CheckpointError(f"{name}: {self.format} needs the parts {needed}, not {found}")
         if len({part.device for part in parts.values()}) > 1:
             raise CheckpointError(f"{name}: its parts are on different devices")
-
-    def check(self, parts: Parts, name: str) -> None:
-        """For parts that were read from a file."""
-        self.check_layout(parts, name)
-        if device_of(parts).type != "meta" and not self._is_sound(parts):
-            raise CheckpointError(f"{name} is damaged: it holds scales that no quantizer writes")
 
     def _placed(self) -> Iterator[tuple[str, Part, int]]:
         """Each part with its offset in the flat bytes, which is a multiple of its item size."""
@@ -267,7 +196,10 @@ def packing_for(
     group_size: int | None = None,
     **options: Any,
 ) -> Packing:
-    """How `format` stores a weight whose inputs run along `input_dim`."""
+    """How `format` stores a weight whose inputs run along `input_dim`.
+
+    `group_size=None` takes the format's default. `options` are the keywords of its `create`.
+    """
     create = _implementation(format).create
     known = inspect.signature(create).parameters.keys() - {"format", "shape", "dtype", "input_dim"}
     require_known(options, known, format, "option")
@@ -279,17 +211,6 @@ def packing_for(
 
 def device_of(parts: Parts) -> torch.device:
     return next(iter(parts.values())).device
-
-
-def for_kernel(parts: Parts) -> Parts:
-    """Contiguous parts. Kernels take addresses, so they would not notice freed memory."""
-    if not all(part.untyped_storage().nbytes() for part in parts.values()):
-        raise UnsupportedError("this quantized weight was used after its engine had released it")
-    return {name: part.contiguous() for name, part in parts.items()}
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _implementation(format: object) -> type[Packing]:

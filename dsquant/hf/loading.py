@@ -10,11 +10,10 @@ from torch import nn
 
 from dsquant.config import matching
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.formats.packing import Packing
+from dsquant.formats.packing import WEIGHT_DTYPES, Packing
 from dsquant.hf import empty_model, fp_quant
 from dsquant.hf.files import Files, checksum, locate
 from dsquant.hf.stored import Stored, may_be_missing, may_be_unused
-from dsquant.kernels.dispatch import WEIGHT_DTYPES
 from dsquant.tensors import QuantizedWeight
 from dsquant.utils.heap import large_blocks_mapped
 from dsquant.utils.log import announce

@@ -12,6 +12,7 @@ from transformers import conversion_mapping, core_model_loading
 from dsquant.errors import CheckpointError, DSQuantError
 from dsquant.formats.packing import Packing
 from dsquant.hf.files import Files
+from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
 
 Read = Callable[[str], torch.Tensor]
@@ -69,7 +70,7 @@ class Stored(Mapping[str, torch.Tensor]):
     def _packed(self, name: str, read: Read) -> dict[str, torch.Tensor]:
         packing = self.packings[name]
         parts = {part: read(f"{name}.{part}") for part in packing.parts}
-        packing.check(parts, f"{name} in {self.folder}")
+        weight_kernels.check(packing, parts, f"{name} in {self.folder}")
         return {name: QuantizedWeight(packing, parts)}
 
     def _converted(self, files: Files, model: Any) -> Iterator[Recipe]:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import warnings
+from importlib.util import find_spec
 from typing import Any, cast
 
 import torch
@@ -27,14 +28,15 @@ def backend_for(device: torch.device) -> Backend:
     return _choose(device.type, os.environ.get("DSQUANT_BACKEND", ""))
 
 
-def family_for(device: torch.device, family: str) -> Any:
-    """The module of the device's backend that serves one family of weight formats."""
-    return _family(backend_for(device).NAME, family)
+def family_for(device: torch.device, family: str) -> list[Any]:
+    """The modules that serve a family of weight formats on `device`, the fastest first."""
+    return _family("reference" if device.type == "meta" else backend_for(device).NAME, family)
 
 
 @functools.cache
-def _family(backend: str, family: str) -> Any:
-    return importlib.import_module(f"dsquant.kernels.{backend}.{family}")
+def _family(backend: str, family: str) -> list[Any]:
+    names = (f"dsquant.kernels.{folder}{family}" for folder in (f"{backend}.", "reference.", ""))
+    return [importlib.import_module(name) for name in names if find_spec(name)]
 
 
 @functools.cache

@@ -14,8 +14,6 @@ from dsquant.kernels.jobs import CHUNK_ELEMENTS, Job, Launch, Variant, regions
 from dsquant.kernels.rules import Rule, Scalars
 from dsquant.kernels.staging import Staged, gather
 
-WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
 # A launch costs far more on a GPU than on a CPU, so its pieces are larger.
 _GPU_CHUNK_ELEMENTS = 2**23
 

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-KINDS = ("hadamard", "identity", "gsr")
-
 
 def rotation_matrix(kind: str, size: int) -> Tensor:
-    """One of KINDS, in float32 on the CPU."""
+    """One of `ROTATIONS`, in float32 on the CPU."""
     if kind == "identity":
         return torch.eye(size, dtype=torch.float32, device="cpu")
     signs = torch.ones(1, 1, dtype=torch.float32, device="cpu")

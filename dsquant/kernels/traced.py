@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dsquant.formats.packing import Packing, Parts
+from dsquant.kernels import weights as weight_kernels
 
 
 def is_traced(parts: Parts) -> bool:
@@ -36,7 +37,7 @@ def _read(described: str, tensors: list[Tensor]) -> tuple[Packing, Parts]:
 @torch.library.custom_op("dsquant::dequantize_weight", mutates_args=())
 def dequantize(described: str, tensors: list[Tensor]) -> Tensor:
     packing, parts = _read(described, tensors)
-    return packing.dequantize(parts).contiguous()
+    return weight_kernels.dequantize(packing, parts).contiguous()
 
 
 @torch.library.custom_op("dsquant::product", mutates_args=())
@@ -44,19 +45,19 @@ def product(
     described: str, tensors: list[Tensor], inputs: Tensor, input_dim: int, bias: Tensor | None
 ) -> Tensor:
     packing, parts = _read(described, tensors)
-    return packing.product(inputs, parts, input_dim, bias).contiguous()
+    return weight_kernels.product(packing, inputs, parts, input_dim, bias).contiguous()
 
 
 @torch.library.custom_op("dsquant::input_gradient", mutates_args=())
 def input_gradient(described: str, tensors: list[Tensor], grad: Tensor, input_dim: int) -> Tensor:
     packing, parts = _read(described, tensors)
-    return packing.input_gradient(grad, parts, input_dim).contiguous()
+    return weight_kernels.input_gradient(packing, grad, parts, input_dim).contiguous()
 
 
 @torch.library.custom_op("dsquant::take_rows", mutates_args=())
 def take_rows(described: str, tensors: list[Tensor], indices: Tensor) -> Tensor:
     packing, parts = _read(described, tensors)
-    return packing.take_rows(parts, indices).contiguous()
+    return weight_kernels.take_rows(packing, parts, indices).contiguous()
 
 
 @dequantize.register_fake

@@ -9,6 +9,7 @@ import torch
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.formats.packing import Packing, Parts, device_of, packing_for
 from dsquant.kernels import traced
+from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors.base import QuantizedTensor
 
 Window = tuple[Sequence[int], Sequence[int], int]  # size, stride and offset
@@ -66,7 +67,7 @@ class QuantizedWeight(QuantizedTensor):
             options: `group_size` and the format's own options, as for `quantize_weights`.
         """
         packing = packing_for(format, values.shape, values.dtype, **options)
-        return cls(packing, packing.quantize(values))
+        return cls(packing, weight_kernels.quantize(packing, values))
 
     @classmethod
     def from_flat(cls, packing: Packing, flat: torch.Tensor) -> "QuantizedWeight":
@@ -104,7 +105,7 @@ class QuantizedWeight(QuantizedTensor):
         if traced.is_traced(parts):
             values: torch.Tensor = traced.dequantize(*traced.arguments(packing, parts))
         else:
-            values = packing.dequantize(parts)
+            values = weight_kernels.dequantize(packing, parts)
         values = values.to(self.dtype)
         return values if self.is_whole else values.as_strided(*self.window)
 
@@ -128,7 +129,7 @@ class QuantizedWeight(QuantizedTensor):
                 ) from error
             if self._holds(values):
                 return
-            new = self.packing.quantize(values)
+            new = weight_kernels.quantize(self.packing, values)
         for name, part in self.parts.items():
             part.copy_(new[name], non_blocking)
 
@@ -136,7 +137,7 @@ class QuantizedWeight(QuantizedTensor):
         """DDP writes a weight's own values back, and quantizing those again could move them."""
         if self.is_meta:
             return True
-        held = self.packing.dequantize(self.parts).to(self.dtype)
+        held = weight_kernels.dequantize(self.packing, self.parts).to(self.dtype)
         return torch.equal(held.to(values.dtype), values)
 
     def _map(

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.kernels import traced
+from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors.weight import QuantizedWeight
 
 
@@ -33,7 +34,7 @@ class _Product(torch.autograd.Function):
         # ZeRO-3 gathers into new memory for the backward pass, so keep no view of the old.
         ctx.source = weight if weight.flat_parameter is None else weight.flat_parameter
         ctx.packing, ctx.input_dim = weight.packing, input_dim
-        return weight.packing.product(inputs, weight.parts, input_dim, bias)
+        return weight_kernels.product(weight.packing, inputs, weight.parts, input_dim, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -43,7 +44,7 @@ class _Product(torch.autograd.Function):
             with holding(source):
                 packed = isinstance(source, QuantizedWeight)
                 parts = source.parts if packed else packing.unflatten(source)
-                for_inputs = packing.input_gradient(grad, parts, ctx.input_dim)
+                for_inputs = weight_kernels.input_gradient(packing, grad, parts, ctx.input_dim)
         return for_inputs, grad.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
@@ -69,7 +70,7 @@ def product(
     elif needs_grad and torch.is_grad_enabled():
         out = _Product.apply(tokens, bias, weight, input_dim)
     else:
-        out = weight.packing.product(tokens, parts, input_dim, bias)
+        out = weight_kernels.product(weight.packing, tokens, parts, input_dim, bias)
     if inputs.dim() != 2:  # not as a view, on which an in-place operator would drop FSDP2's hook
         out = torch.ops.aten._unsafe_view.default(out, (*inputs.shape[:-1], outputs))
     return out
@@ -152,7 +153,7 @@ def embedding(
     if traced.is_traced(parts):
         rows = traced.take_rows(*traced.arguments(packing, parts), indices).to(weight.dtype)
     else:
-        rows = packing.take_rows(parts, indices).to(weight.dtype)
+        rows = weight_kernels.take_rows(packing, parts, indices).to(weight.dtype)
     if max_norm is not None:
         rows = rows.renorm(norm_type, 0, max_norm)
     return rows.view(*input.shape, weight.shape[1])

@@ -8,6 +8,7 @@ from torch import nn
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.formats.packing import Packing
 from dsquant.fsdp.dtensors import distribute_like
+from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.flat_parameter import adapt_class, layout_of, to_flat_parameter
 from dsquant.weights.slots import WEIGHT, Slot, named_slots, slots_in
@@ -122,7 +123,7 @@ def _as_packed(
             weight = QuantizedWeight.from_flat(packing, given)
         else:
             values = given.dequantize() if isinstance(given, QuantizedWeight) else given
-            return QuantizedWeight(packing, packing.quantize(values))
+            return QuantizedWeight(packing, weight_kernels.quantize(packing, values))
     except (ConfigError, CheckpointError) as error:
         raise CheckpointError(f"{key}: {error}") from None
     if weight.packing != packing and not (any_packing and weight.shape == packing.shape):
@@ -130,5 +131,5 @@ def _as_packed(
             f"{key} is stored as {weight.packing}, and the layer holds {packing}. Quantize the "
             "model alike, or pass assign=True to take the weight as it is stored."
         )
-    weight.packing.check(weight.parts, key)
+    weight_kernels.check(weight.packing, weight.parts, key)
     return weight

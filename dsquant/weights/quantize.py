@@ -10,6 +10,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.formats.packing import Packing, packing_for
+from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import holders_of, packed_slots, packing_of, replace_weight
@@ -132,7 +133,9 @@ def quantize_chosen(
     name: str, values: torch.Tensor, packing: Packing, choose: RangeChooser
 ) -> QuantizedWeight:
     with naming(name):
-        return QuantizedWeight(packing, packing.quantize(values, choose(name, values, packing)))
+        return QuantizedWeight(
+            packing, weight_kernels.quantize(packing, values, choose(name, values, packing))
+        )
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dsquant.errors import ConfigError
-from dsquant.formats.integers import IntegerPacking
-from dsquant.formats.packing import Packing
+from dsquant.formats.packing import IntegerGrid, Packing
+from dsquant.kernels import weights as weight_kernels
 from dsquant.weights.observers.base import Observer
 from dsquant.weights.observers.granularity import Blocks, Granularity, PerBlock, PerTensor
 from dsquant.weights.observers.grid import Range
@@ -17,7 +17,7 @@ ObserverLike = Observer | Callable[[], Observer]  # a class or a `with_args` fac
 
 
 class RangeChooser:
-    """Serves `observer` and `calibration`. Making one refuses an observer that does not fit."""
+    """Chooses ranges for `observer=` and `calibration=`. It refuses an unfit observer at once."""
 
     def __init__(
         self, packings: Iterable[Packing], observer: ObserverLike | None, calibrated: bool
@@ -27,37 +27,34 @@ class RangeChooser:
         for packing in {each.format: each for each in packings}.values():
             if self._observer is None:
                 pass
-            elif isinstance(packing, IntegerPacking):
-                _fitted(self._observer, packing.bits, packing.symmetric, PerTensor(), calibrated)
+            elif grid := packing.integer_grid:
+                _fitted(self._observer, grid, PerTensor(), calibrated)
             elif self._observer is not MSEObserver:
                 raise ConfigError(
                     f"{packing.format} has scales of its own kind. It takes no observer but the "
                     "class MSEObserver, which searches them."
                 )
 
-    def __call__(self, name: str, weight: torch.Tensor, packing: Any) -> Any:
-        """The `ranges` for `packing.quantize`."""
+    @torch.no_grad()
+    def __call__(self, name: str, weight: torch.Tensor, packing: Packing) -> Any:
+        """The `ranges` for `kernels.weights.quantize`."""
         if self._observer is None or weight.is_meta or not weight.numel():
             return None
-        if not isinstance(packing, IntegerPacking):
-            return packing.searched(self.importance.get(name))
-        return choose_ranges(weight, packing, self._observer, self.importance.get(name))
+        if grid := packing.integer_grid:
+            return _observed(weight, grid, self._observer, self.importance.get(name))
+        return weight_kernels.search(packing, weight, self.importance.get(name))
 
 
-@torch.no_grad()
-def choose_ranges(
-    weight: torch.Tensor,
-    packing: IntegerPacking,
-    observer: ObserverLike,
-    importance: torch.Tensor | None = None,
+def _observed(
+    weight: torch.Tensor, grid: IntegerGrid, observer: ObserverLike, importance: torch.Tensor | None
 ) -> Range:
     """The ends of each group, in float32, in the shape of the scales.
 
     An observer that was given a granularity keeps it, if each of its blocks is whole groups.
     """
-    group_size, group_dim, symmetric = packing.group_size, packing.group_dim, packing.symmetric
+    group_size, group_dim = grid.group_size, grid.group_dim
     group = PerBlock((group_size, 1) if group_dim == 0 else (1, group_size))
-    observer = _fitted(observer, packing.bits, symmetric, group, importance is not None)
+    observer = _fitted(observer, grid, group, importance is not None)
     granularity = observer.settings.granularity
     groups, blocks = Blocks(group, weight.shape), Blocks(granularity, weight.shape)
     if blocks.lengths[group_dim] % group_size:
@@ -81,7 +78,7 @@ def choose_ranges(
     ends = ends.view(2, *counts)
     for dim, (wanted, count) in enumerate(zip(groups.counts, counts, strict=True)):
         ends = ends.repeat_interleave(wanted // count, dim + 1)
-    if symmetric:  # the codes reach further below zero than above it
+    if grid.symmetric:  # the codes reach further below zero than above it
         half = (ends[1] - ends[0]) / 2
         return -half, half
     return ends[0], ends[1]
@@ -107,10 +104,10 @@ def make_observer(observer: ObserverLike) -> Observer:
 
 
 def _fitted(
-    observer: ObserverLike, bits: int, symmetric: bool, group: Granularity, calibrated: bool
+    observer: ObserverLike, ours: IntegerGrid, group: Granularity, calibrated: bool
 ) -> Observer:
     """A fresh observer, with the format's settings wherever the user gave none."""
-    made = make_observer(observer)
+    made, bits, symmetric = make_observer(observer), ours.bits, ours.symmetric
     if calibrated and not made.uses_importance:
         raise ConfigError(
             f"{type(made).__name__} would ignore the calibration data; use MSEObserver"

@@ -4,6 +4,7 @@ import json
 
 import torch
 
+from dsquant.formats.minifloats import MXFP4_ABS_MAX, MXFP4_QUEST, MXFP8, MXFP8_TILES, NVFP4
 from dsquant.kernels import minifloats
 from dsquant.kernels.triton import OPTIONS
 from dsquant.kernels.triton import minifloats as programs
@@ -27,14 +28,14 @@ def report(program, codec, dtype, names):
 
 
 if __name__ == "__main__":
-    searched = minifloats.NVFP4._replace(below=2, above=6)
+    searched = NVFP4._replace(below=2, above=6)
     quantize, dequantize = programs.quantize_tile, programs.dequantize_tile
     cases = [
-        (quantize, minifloats.MXFP4_QUEST, torch.bfloat16, "values rotation decoded unclipped"),
-        (quantize, minifloats.MXFP4_ABS_MAX, torch.float32, "values codes scales"),
+        (quantize, MXFP4_QUEST, torch.bfloat16, "values rotation decoded unclipped"),
+        (quantize, MXFP4_ABS_MAX, torch.float32, "values codes scales"),
         (quantize, searched, torch.float16, "values importance codes scales"),
-        (quantize, minifloats.MXFP8_TILES, torch.float16, "values decoded"),
-        (dequantize, minifloats.NVFP4, torch.bfloat16, "codes scales decoded"),
-        (dequantize, minifloats.MXFP8, torch.float32, "codes scales decoded"),
+        (quantize, MXFP8_TILES, torch.float16, "values decoded"),
+        (dequantize, NVFP4, torch.bfloat16, "codes scales decoded"),
+        (dequantize, MXFP8, torch.float32, "codes scales decoded"),
     ]
     print(json.dumps([report(*case) for case in cases]))

@@ -9,18 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dsquant
-from dsquant.kernels import minifloats
-from dsquant.kernels.minifloats import (
+from dsquant.formats.minifloats import (
     MXFP4,
     MXFP4_ABS_MAX,
     MXFP4_QUEST,
     MXFP8,
     MXFP8_TILES,
     NVFP4,
-    dequantize,
-    fake_quantize,
-    quantize,
+    ROTATION_SIZES,
 )
+from dsquant.formats.packing import WEIGHT_DTYPES
+from dsquant.kernels import minifloats
+from dsquant.kernels.minifloats import dequantize, fake_quantize, quantize
 from dsquant.kernels.rotations import rotation_matrix
 from tests.fp_quant import oracles
 from tests.kernels.test_build import start
@@ -85,8 +85,8 @@ def test_backends_agree_bit_for_bit(device, codec, size, dtype):
 
 @given(st.sampled_from(CODECS), st.integers(0, 20), st.integers(0, 70), st.data())
 def test_cpu_equals_reference_at_any_shape(codec, rows, groups, data):
-    size = data.draw(st.sampled_from([None, *minifloats.ROTATION_SIZES]))
-    dtype = data.draw(st.sampled_from(minifloats.DTYPES))
+    size = data.draw(st.sampled_from([None, *ROTATION_SIZES]))
+    dtype = data.draw(st.sampled_from(WEIGHT_DTYPES))
     cols = groups * max(codec.block, size or 0)
     values = spread(cols, rows).to(dtype).T  # not contiguous
     arguments = (values, codec, 3.0, size and rotation_matrix("gsr", size), None)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from dsquant import DSQuantError, QuantizedWeight
 from dsquant.formats.packing import packing_for
 from dsquant.kernels import cpu
+from dsquant.kernels import weights as weight_kernels
 from dsquant.kernels.cpu import integers as cpu_integers
 from dsquant.weights.slots import Slot
 from tests.kernels.test_large import untouched_zeros
@@ -84,7 +85,7 @@ def test_deepspeeds_own_block_gets_deepspeeds_int8_bytes(key):
     settings = block.read_initialization(config) or block.read_post_init(config)["fc"]
     layer = torch.nn.Linear(48, 32, dtype=torch.bfloat16).requires_grad_(False)
     packing = settings.packing("fc", Slot(layer))
-    ours = packing.flatten(packing.quantize(layer.weight), torch.bfloat16)
+    ours = packing.flatten(weight_kernels.quantize(packing, layer.weight), torch.bfloat16)
     utils._quantize_param(layer.weight, given)
     assert torch.equal(raw(ours), raw(layer.weight.data))
 
@@ -94,14 +95,14 @@ def check_against_reference(device, format, dtype, layouts):
         for symmetric in (False, True):
             options = {"group_size": size, "group_dim": dim, "symmetric": symmetric}
             packing, values = packing_for(format, shape, dtype, **options), hostile(shape, dtype)
-            low = torch.randn(packing.groups_shape) / 4
+            low = torch.randn(packing.parts["scales"].shape) / 4
             ranges = (low, low + torch.rand_like(low)) if number % 3 == symmetric + 1 else None
             with backend("reference"):
-                expected = packing.quantize(values, ranges)
-                decoded = packing.dequantize(expected)
-            actual = packing.quantize(values.to(device), ranges)
+                expected = weight_kernels.quantize(packing, values, ranges)
+                decoded = weight_kernels.dequantize(packing, expected)
+            actual = weight_kernels.quantize(packing, values.to(device), ranges)
             assert_same_parts(actual, expected)
-            assert torch.equal(raw(packing.dequantize(actual)), raw(decoded))
+            assert torch.equal(raw(weight_kernels.dequantize(packing, actual)), raw(decoded))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -145,8 +146,10 @@ def test_the_error_is_at_most_half_a_step(layout, bits, symmetric, power):
 def test_no_other_int8_code_decodes_nearer(device, dtype, symmetric, ranges):
     values = (torch.randn(32, 64) * 0.02).to(dtype)
     packing = packing_for("int8", values.shape, dtype, symmetric=symmetric)
-    parts = packing.quantize(values.to(device), ranges and tuple(torch.tensor(ranges)))
-    error = (packing.dequantize(parts).cpu().double() - values).abs()
+    parts = weight_kernels.quantize(
+        packing, values.to(device), ranges and tuple(torch.tensor(ranges))
+    )
+    error = (weight_kernels.dequantize(packing, parts).cpu().double() - values).abs()
     levels = (torch.arange(256) - 128 * symmetric).to(dtype)
     every_value = levels / parts["scales"].cpu() + (0 if symmetric else parts["mins"].cpu())
     least = (every_value[:, None].double() - values[..., None]).abs().amin(2)
@@ -175,13 +178,13 @@ def test_how_codes_were_chosen_is_no_part_of_the_format():
 def test_given_ranges_clamp(device):
     packing = packing_for("int4", (1, 6), torch.float32, group_size=6)
     values = torch.tensor([[-9, 0, 1.2, 2.6, 15, 99]], device=device)
-    parts = packing.quantize(values, (torch.tensor(0.0), torch.tensor(15.0)))
+    parts = weight_kernels.quantize(packing, values, (torch.tensor(0.0), torch.tensor(15.0)))
     torch.testing.assert_close(
-        packing.dequantize(parts).cpu(), torch.tensor([[0.0, 0, 1, 3, 15, 15]])
+        weight_kernels.dequantize(packing, parts).cpu(), torch.tensor([[0.0, 0, 1, 3, 15, 15]])
     )
     for low, high in [(1.0, 0.0), (0.0, torch.inf), ([0.0, 0.0], 1.0)]:
         with pytest.raises(DSQuantError, match="ranges"):
-            packing.quantize(values, (torch.tensor(low), torch.tensor(high)))
+            weight_kernels.quantize(packing, values, (torch.tensor(low), torch.tensor(high)))
 
 
 def test_narrow_and_constant_groups_keep_finite_scales(device):
@@ -191,7 +194,7 @@ def test_narrow_and_constant_groups_keep_finite_scales(device):
     assert weight.parts["scales"].isfinite().all()
     torch.testing.assert_close(weight.dequantize(), values, rtol=0, atol=1e-5)
     weight.parts["scales"][1] = torch.inf  # as DeepSpeed writes it
-    weight.packing.check(weight.parts, "weight")
+    weight_kernels.check(weight.packing, weight.parts, "weight")
     assert torch.equal(weight.dequantize()[1], values[1])
 
 
@@ -227,8 +230,8 @@ def assert_close_product(actual, inputs, weight, bias):
 def test_tritons_product_is_exact_to_float32(device, format, dtype, width, size, tokens, symmetric):
     """With rows of many sizes, and codes and inputs that start at awkward addresses."""
     packing = packing_for(format, (11, width), dtype, group_size=size, symmetric=symmetric)
-    parts = packing.quantize(
-        (torch.randn(11, width) * torch.logspace(-2, 1, 11)[:, None]).to(device)
+    parts = weight_kernels.quantize(
+        packing, (torch.randn(11, width) * torch.logspace(-2, 1, 11)[:, None]).to(device)
     )
     codes = parts["codes"]
     parts["codes"] = torch.cat([codes[0, :2], codes.flatten()])[2:].view(codes.shape)
@@ -238,7 +241,9 @@ def test_tritons_product_is_exact_to_float32(device, format, dtype, width, size,
         codes = torch.stack([codes >> 4, codes & 15], -1)
     weight = (codes.view(11, -1, size).double() - packing.zero_code) / parts["scales"][..., None]
     weight += 0 if symmetric else parts["mins"][..., None]
-    assert_close_product(packing.product(inputs, parts, 1, bias), inputs, weight.flatten(1), bias)
+    assert_close_product(
+        weight_kernels.product(packing, inputs, parts, 1, bias), inputs, weight.flatten(1), bias
+    )
 
 
 def check_product(device, format, dtype, shape, size, dim, tokens, symmetric=False):
@@ -246,7 +251,7 @@ def check_product(device, format, dtype, shape, size, dim, tokens, symmetric=Fal
     weight = QuantizedWeight.from_float(torch.randn(shape).to(device, dtype), format, **options)
     inputs = torch.randn(shape[dim], tokens).to(device, dtype).T
     bias = torch.randn(shape[1 - dim]).to(device, dtype) if tokens > 1 else None
-    actual = weight.packing.product(inputs, weight.parts, dim, bias)
+    actual = weight_kernels.product(weight.packing, inputs, weight.parts, dim, bias)
     decoded = weight.dequantize().double()
     expected = inputs.double() @ (decoded.T if dim else decoded) + (0 if bias is None else bias)
     assert actual.dtype == dtype
@@ -280,7 +285,7 @@ def test_a_few_tokens_never_decode_the_whole_weight(monkeypatch, input_dim, grou
     monkeypatch.setattr(
         cpu_integers, "dequantize", lambda *args: (sizes.append(args[2].numel()), real(*args))
     )
-    actual = weight.packing.product(inputs, weight.parts, input_dim)
+    actual = weight_kernels.product(weight.packing, inputs, weight.parts, input_dim)
     expected = inputs @ (decoded.T if input_dim else decoded)
     torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
     assert sizes == ([] if input_dim == group_dim else [1 << 20, 1 << 18])
@@ -315,8 +320,8 @@ def test_tokens_of_any_size_do_not_disturb_each_other(dtype):
     sizes = torch.tensor([1, 2.0**-60, 2.0**60, 0, 1, 1])[:, None]
     inputs = (torch.randn(192) * sizes).to(dtype)
     inputs[4, 7], inputs[5, 190] = torch.nan, torch.inf
-    outputs = weight.packing.product(inputs, weight.parts, 1)
-    alone = weight.packing.product(inputs[:1], weight.parts, 1)
+    outputs = weight_kernels.product(weight.packing, inputs, weight.parts, 1)
+    alone = weight_kernels.product(weight.packing, inputs[:1], weight.parts, 1)
     assert torch.equal(outputs[:4], (alone * sizes[:4]).to(dtype))
     assert not outputs[4:].isfinite().any()
 
@@ -324,7 +329,9 @@ def test_tokens_of_any_size_do_not_disturb_each_other(dtype):
 def test_float32_inputs_meet_exactly_the_values_that_a_bfloat16_weight_decodes_to():
     weight, inputs = QuantizedWeight.from_float(torch.randn(5, 64).bfloat16()), torch.randn(1, 64)
     expected = inputs @ weight.dequantize().float().T
-    torch.testing.assert_close(weight.packing.product(inputs, weight.parts, 1), expected)
+    torch.testing.assert_close(
+        weight_kernels.product(weight.packing, inputs, weight.parts, 1), expected
+    )
 
 
 @pytest.mark.slow
@@ -336,5 +343,5 @@ def test_the_product_reaches_past_two_to_the_31():
     }
     parts["scales"].fill_(1)
     parts["codes"][-1, -1] = 0x35
-    outputs = packing.product(torch.ones(1, 2**14, dtype=torch.bfloat16), parts, 1)
+    outputs = weight_kernels.product(packing, torch.ones(1, 2**14, dtype=torch.bfloat16), parts, 1)
     assert (outputs[0, -1], outputs.count_nonzero()) == (8, 1)

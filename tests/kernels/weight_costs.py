@@ -13,9 +13,11 @@ from unittest import mock
 import torch
 from triton.runtime.jit import JITFunction
 
+from dsquant.formats.minifloats import MXFP4_ABS_MAX, MXFP4_QUEST, ROTATION_SIZES
 from dsquant.formats.packing import packing_for
 from dsquant.kernels import backends, minifloats
 from dsquant.kernels import triton as backend
+from dsquant.kernels import weights as weight_kernels
 from dsquant.kernels.rotations import rotation_matrix
 from tests import sm90
 
@@ -54,14 +56,14 @@ def launches(call):
 def product(format, tokens, shape=(SIDE, SIDE)):
     packing = packing_for(format, shape, torch.bfloat16)
     parts = {name: torch.empty(p.shape, dtype=p.dtype) for name, p in packing.parts.items()}
-    packing.product(torch.empty(tokens, shape[1], dtype=torch.bfloat16), parts, 1)
+    weight_kernels.product(packing, torch.empty(tokens, shape[1], dtype=torch.bfloat16), parts, 1)
 
 
 def _decode(packing):
-    packing.dequantize(packing.zeros("cpu"))
+    weight_kernels.dequantize(packing, packing.zeros("cpu"))
 
 
-def _round(kind, size, codec=minifloats.MXFP4_ABS_MAX, mask=False):
+def _round(kind, size, codec=MXFP4_ABS_MAX, mask=False):
     rotation = kind and rotation_matrix(kind, size)
     values = torch.empty(SIDE, SIDE, dtype=torch.bfloat16)
     minifloats.fake_quantize(values, codec, 3.0, rotation, mask=mask)
@@ -80,10 +82,10 @@ def cases():
     found["int4 decode, Conv1D"] = found["int4 decode"]._replace(call=lambda: _decode(columns))
     found["rounding"] = Case(functools.partial(_round, None, 0), 4)
     for kind, loop in (("hadamard", "unused"), ("gsr", "matrix")):
-        for size in minifloats.ROTATION_SIZES:
+        for size in ROTATION_SIZES:
             found[f"rounding, {kind} {size}"] = Case(functools.partial(_round, kind, size), 4, loop)
     for size in (32, 128):
-        quest = functools.partial(_round, "hadamard", size, minifloats.MXFP4_QUEST, mask=True)
+        quest = functools.partial(_round, "hadamard", size, MXFP4_QUEST, mask=True)
         found[f"QuEST rounding and mask, hadamard {size}"] = Case(quest, 5, "unused")
     return found
 

@@ -16,6 +16,7 @@ from dsquant.deepspeed.patching import Method, route
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import CheckpointError
 from dsquant.formats.packing import Packing
+from dsquant.kernels import weights as weight_kernels
 from dsquant.utils.ranks import failing_together
 
 KEY = "dsquant_weights"  # in a model file: each packed weight's name, with its Packing.to_dict()
@@ -119,7 +120,7 @@ def _decoded(engine: Any, state: dict[str, Any]) -> dict[str, Any]:
     for name, param in engine.module.named_parameters(remove_duplicate=False):
         if name in state and (packing := partitions.packing_in(param)):
             if id(param) not in decoded:
-                values = packing.dequantize(packing.unflatten(state[name].cpu()))
+                values = weight_kernels.dequantize(packing, packing.unflatten(state[name].cpu()))
                 decoded[id(param)] = values.to(param.dtype)
             state[name] = decoded[id(param)]
     return state

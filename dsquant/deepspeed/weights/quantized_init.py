@@ -20,6 +20,7 @@ from dsquant.deepspeed.patching import Method, route
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing
+from dsquant.kernels import weights as weight_kernels
 from dsquant.weights.flat_parameter import mark_flat
 from dsquant.weights.layers import set_weight
 from dsquant.weights.slots import Slot, named_slots
@@ -59,7 +60,7 @@ def _pack_new(original: Method, init: Any, module: nn.Module) -> None:
         weight.data = weight.data.to(init.local_device, init.dtype)
         packing = init.dsquant_settings.packing(str(module), Slot(module))
         try:
-            parts = packing.quantize(weight)
+            parts = weight_kernels.quantize(packing, weight)
         except ConfigError:  # transformers leaves the memory as it found it, and loads later
             parts = packing.zeros(init.local_device)
         weight.requires_grad_(False).data = packing.flatten(parts, init.dtype)
@@ -77,7 +78,7 @@ def _learn_name(module: nn.Module, state_dict: Any, prefix: str, *rest: Any) -> 
 
 
 def _decode(packing: Packing, flat: torch.Tensor) -> torch.Tensor:
-    return packing.dequantize(packing.unflatten(flat))
+    return weight_kernels.dequantize(packing, packing.unflatten(flat))
 
 
 def _decode_gathered(original: Method, init: Any, params: Sequence[Any], **kwargs: Any) -> Any:
@@ -100,7 +101,7 @@ def _pack_again(
         # Quantizing decoded values again need not give the same codes.
         if kwargs.get("has_been_updated") and not torch.equal(values, _decode(packing, flat)):
             try:
-                param.data = packing.flatten(packing.quantize(values), flat.dtype)
+                param.data = packing.flatten(weight_kernels.quantize(packing, values), flat.dtype)
             except ConfigError as error:
                 problems.append(f"{partitions.name_of(param)}: {error}")
     original(init, params, *args, **kwargs)

@@ -72,8 +72,9 @@ def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None
     )
 
 
-def can_multiply(packing: IntegerPacking) -> bool:
-    return packing.group_dim == 0 or packing.group_size * packing.bits % 32 == 0
+def can_multiply(packing: IntegerPacking, input_dim: int) -> bool:
+    whole_words = packing.group_size * packing.bits % 32 == 0
+    return input_dim == packing.group_dim and (input_dim == 0 or whole_words)
 
 
 def multiply(

@@ -7,9 +7,10 @@ from ctypes import c_int64, c_void_p
 
 import torch
 
-from dsquant.kernels import minifloats
+from dsquant.formats.minifloats import QUEST_FACTOR, SCALE_FLOOR, BlockCodec, Scaling
+from dsquant.formats.packing import WEIGHT_DTYPES
 from dsquant.kernels.cpu import build
-from dsquant.kernels.minifloats import BlockCodec, Operands, Scaling
+from dsquant.kernels.minifloats import Operands
 
 _POINTER_TYPES = {
     "global_scale": "const float",
@@ -24,7 +25,7 @@ _POINTER_TYPES = {
 # `_call` fills this in order.
 _PRELUDE = f"""
 #include <cstdint>
-constexpr float kScaleFloor = {minifloats.SCALE_FLOOR}, kQuestFactor = {minifloats.QUEST_FACTOR};
+constexpr float kScaleFloor = {SCALE_FLOOR}, kQuestFactor = {QUEST_FACTOR};
 enum Scaling {{ {", ".join(f"k{kind.name} = {kind.value}" for kind in Scaling)} }};
 struct Call {{
   {" ".join(f"{_POINTER_TYPES[name]}* {name};" for name in Operands._fields)}
@@ -47,7 +48,7 @@ def _library(bits: int, block: int) -> ctypes.CDLL:
 
 def _call(kernel: str, codec: BlockCodec, on: Operands, *more: int) -> None:
     call = array("q", [0 if tensor is None else tensor.data_ptr() for tensor in on])
-    call.extend([*on.shape(codec), minifloats.DTYPES.index(on.dtype), len(on.global_scale) > 1])
+    call.extend([*on.shape(codec), WEIGHT_DTYPES.index(on.dtype), len(on.global_scale) > 1])
     call.extend([0 if on.rotation is None else len(on.rotation), torch.get_num_threads()])
     call.extend([codec.scaling, codec.headroom, codec.ties_to_even, codec.below, codec.above])
     call.extend(codec.scale_bytes)

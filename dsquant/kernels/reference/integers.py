@@ -100,6 +100,9 @@ def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None
             target.add_(_per_group(packing, parts["mins"], chunk))
 
 
-def can_multiply(packing: IntegerPacking) -> bool:
-    """This backend multiplies by decoded tiles, as `Packing.product` does."""
-    return False
+def is_sound(packing: IntegerPacking, parts: Parts) -> bool:
+    """An infinite scale is sound: DeepSpeed writes one for a constant group."""
+    scales = parts["scales"]
+    farthest = (packing.zero_code or packing.top_code) / scales.float()
+    farthest = farthest.to(packing.dtype) + parts.get("mins", 0)
+    return bool(((scales > 0) & farthest.isfinite()).all())

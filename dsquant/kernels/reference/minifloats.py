@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from dsquant.kernels.minifloats import (
+from dsquant.formats.minifloats import (
     E4M3,
     QUEST_FACTOR,
     SCALE_FLOOR,
     BlockCodec,
     Minifloat,
-    Operands,
     Scaling,
 )
+from dsquant.kernels.minifloats import Operands
 from dsquant.kernels.reference.floats import divide, square_root, to_bits, to_float
 
 _CHUNK_ELEMENTS = 1 << 18

@@ -56,9 +56,9 @@ def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None
     _elementwise(programs.dequantize, packing, out, parts)
 
 
-def can_multiply(packing: IntegerPacking) -> bool:
+def can_multiply(packing: IntegerPacking, input_dim: int) -> bool:
     """Other layouts are decoded and then multiplied."""
-    return packing.group_dim == 1 and packing.group_size % products.RUN.value == 0
+    return input_dim == packing.group_dim == 1 and packing.group_size % products.RUN.value == 0
 
 
 def multiply(

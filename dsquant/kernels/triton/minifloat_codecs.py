@@ -7,8 +7,8 @@ correctly rounded, so that a GPU should give a CPU's codes.
 import triton
 import triton.language as tl
 
-from dsquant.kernels import minifloats
-from dsquant.kernels.minifloats import Scaling
+from dsquant.formats import minifloats
+from dsquant.formats.minifloats import Scaling
 from dsquant.kernels.triton.primitives import MAGNITUDE, NAN, SIGN, to_bits, to_float
 from dsquant.kernels.triton.products import RUN, half_to_float, load_each, load_words
 

@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dsquant.kernels.minifloats import BlockCodec, Operands
+from dsquant.formats.minifloats import BlockCodec
+from dsquant.kernels.minifloats import Operands
 from dsquant.kernels.triton import OPTIONS, _on, products, rotations
 from dsquant.kernels.triton.floats import as_argument, load_floats, store_floats
 from dsquant.kernels.triton.minifloat_codecs import (

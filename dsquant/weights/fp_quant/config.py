@@ -7,8 +7,16 @@ from typing import Any, Self
 
 from dsquant.config import refuse_near_miss, require_known, unknown_name
 from dsquant.errors import ConfigError
-from dsquant.kernels import minifloats, rotations
-from dsquant.kernels.minifloats import BlockCodec
+from dsquant.formats.minifloats import (
+    ABS_MAX_GLOBAL_SCALE,
+    MXFP4_ABS_MAX,
+    MXFP4_QUEST,
+    MXFP4_UNFLOORED,
+    NVFP4,
+    ROTATION_SIZES,
+    ROTATIONS,
+    BlockCodec,
+)
 
 METHOD = "fp_quant"  # the `quant_method` of a checkpoint's `quantization_config`
 _WHERE = "FPQuantConfig"
@@ -17,9 +25,9 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "forward_method": ("abs_max", "quest"),
     "backward_dtype": ("bf16", "mxfp8", "mxfp4"),
     "store_master_weights": (False, True),
-    "hadamard_group_size": minifloats.ROTATION_SIZES,
+    "hadamard_group_size": ROTATION_SIZES,
     "pseudoquantization": (False, True),
-    "transform_init": rotations.KINDS,
+    "transform_init": ROTATIONS,
 }
 
 
@@ -114,18 +122,18 @@ class FPQuantConfig:
     @property
     def codec(self) -> BlockCodec:
         """FP-Quant's emulation breaks ties toward zero, and its real kernels to even."""
-        codec = minifloats.NVFP4
+        codec = NVFP4
         if self.forward_method == "quest":
-            codec = minifloats.MXFP4_QUEST
+            codec = MXFP4_QUEST
         elif self.forward_dtype == "mxfp4":
             emulates = self.pseudoquantization
-            codec = minifloats.MXFP4_UNFLOORED if emulates else minifloats.MXFP4_ABS_MAX
+            codec = MXFP4_UNFLOORED if emulates else MXFP4_ABS_MAX
         return codec._replace(ties_to_even=not self.pseudoquantization)
 
     @property
     def global_scale(self) -> float:
         """Fixed for MXFP4. For NVFP4, what it is until calibrated."""
-        return 1.0 if self.forward_method == "quest" else minifloats.ABS_MAX_GLOBAL_SCALE
+        return 1.0 if self.forward_method == "quest" else ABS_MAX_GLOBAL_SCALE
 
     @property
     def weight_keys(self) -> tuple[str, ...]:

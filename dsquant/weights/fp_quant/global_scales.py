@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dsquant.errors import ConfigError
-from dsquant.kernels.minifloats import NVFP4_LARGEST
+from dsquant.formats.minifloats import NVFP4_LARGEST
 from dsquant.kernels.rotations import rotate, rotation_matrix
 from dsquant.weights.calibration import device_of, watch_inputs
 from dsquant.weights.fp_quant.config import FPQuantConfig

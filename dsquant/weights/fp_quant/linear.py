@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.formats.fp4 import Fp4Packing
-from dsquant.formats.packing import Parts
-from dsquant.kernels import minifloats
+from dsquant.formats.packing import WEIGHT_DTYPES, Parts
+from dsquant.kernels import fp4_weights, minifloats
 from dsquant.kernels.rotations import rotate
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.flat_parameter import layout_of
@@ -158,7 +158,7 @@ class FPQuantLinear(stored.Layer):
     def _dequantized_weight(self) -> Tensor:
         """By the layer's matrix and global scale, which a checkpoint may have filled in place."""
         packing, parts = self.packed_weight()
-        rotated = minifloats.dequantize(*packing.stored(parts))
+        rotated = minifloats.dequantize(*fp4_weights.operands(packing, parts))
         return rotate(rotated, self.forward_hadamard_matrix.T).to(self.weight.dtype)
 
     def _on_dequantized(self) -> None:
@@ -241,7 +241,7 @@ def check_layer(linear: nn.Module, config: FPQuantConfig) -> None:
         raise ConfigError("its weight is quantized already")
     if type(weight) is not nn.Parameter or is_sharded(weight):
         raise UnsupportedError("its weight is sharded or not a plain parameter. Convert it first.")
-    if weight.dtype not in minifloats.DTYPES:
+    if weight.dtype not in WEIGHT_DTYPES:
         raise ConfigError(f"its weight is {weight.dtype}, not float32, bfloat16 or float16")
     if weight.shape[1] % size:
         raise ConfigError(

@@ -10,7 +10,7 @@ from torch.nn import functional
 from dsquant.errors import UnsupportedError
 from dsquant.formats.fp4 import Fp4Packing
 from dsquant.formats.packing import Parts
-from dsquant.kernels import minifloats
+from dsquant.kernels import fp4_weights, minifloats
 from dsquant.kernels.rotations import rotate
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant import gradients
@@ -55,7 +55,7 @@ class Product(torch.autograd.Function):
         bias = None if bias is None else bias.to(inputs.dtype)
         if held.config.packed:
             packing, parts = held.packed()
-            return packing.rotated_product(rounded, parts, bias)
+            return fp4_weights.rotated_product(packing, rounded, parts, bias)
         weight = _rounded_weight(held, master, inputs.dtype)[0]
         return functional.linear(rounded, weight.to(inputs.dtype), bias)
 
@@ -119,8 +119,8 @@ def _rounded_weight(
         return held.weight(), None
     packing, parts = held.packed()
     if config.backward_dtype == "mxfp8":
-        return minifloats.dequantize(*packing.stored(parts)[:3]), None
-    return minifloats.dequantize(*packing.stored(parts), dtype), None
+        return minifloats.dequantize(*fp4_weights.operands(packing, parts)[:3]), None
+    return minifloats.dequantize(*fp4_weights.operands(packing, parts), dtype), None
 
 
 def _master(held: Held, master: Tensor | None) -> Tensor:

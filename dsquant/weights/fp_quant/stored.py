@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.formats.fp4 import FOREIGN, Fp4Packing
+from dsquant.formats.minifloats import NVFP4_LARGEST, ROTATIONS
 from dsquant.formats.packing import Packing
 from dsquant.kernels import minifloats
-from dsquant.kernels.rotations import KINDS, rotate, rotation_matrix
+from dsquant.kernels import weights as weight_kernels
+from dsquant.kernels.rotations import rotate, rotation_matrix
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.fp_quant.config import FPQuantConfig
 from dsquant.weights.layers import packing_of
@@ -94,7 +96,7 @@ def _kind(matrix: Tensor, expected: str) -> str:
     if matrix.is_meta:
         return expected
     values = matrix.to("cpu", torch.float32)
-    for kind in KINDS:
+    for kind in ROTATIONS:
         if _is_close(values, rotation_matrix(kind, len(matrix))):
             return kind
     return FOREIGN
@@ -162,7 +164,7 @@ def _warn_of_clipping(weight: Tensor, buffers: Mapping[str, Tensor], prefix: str
     matrix, values = buffers[MATRICES[0]], getattr(weight, "_local_tensor", weight).detach()
     if values.is_meta or not values.numel() or values.shape[1] % len(matrix):
         return
-    limit = minifloats.NVFP4_LARGEST / buffers[GLOBAL_SCALES[0]].item()
+    limit = NVFP4_LARGEST / buffers[GLOBAL_SCALES[0]].item()
     largest = rotate(values.float(), matrix).abs().max().item()
     if limit * _UNNOTICED_CLIPPING < largest < torch.inf:
         warnings.warn(
@@ -243,7 +245,7 @@ def _read_packed(
     weight = _packed(
         codes.contiguous(), scales.contiguous(), config, _compute_dtype(layer), buffers
     )
-    weight.packing.check(weight.parts, f"{prefix}scales")
+    weight_kernels.check(weight.packing, weight.parts, f"{prefix}scales")
     return weight
 
 
