@@ -1,8 +1,14 @@
 """Every Python example in the manual runs, and its commands, configs and links are valid."""
 
+import contextlib
+import io
 import json
+import logging
 import re
 import shlex
+import sys
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +22,9 @@ from tests.hf.support import TOKENS, tiny
 from tests.nvme import needs_nvme
 from tests.support import ROOT
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
+INDEX = ROOT / "docs/README.md"
+FILES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+PAGES = {"index" if page == INDEX else page.stem: page for page in FILES}
 ON_OPTIMIZERS = ["optimizers", "migrating"]
 ON_WEIGHTS = ["weights", "observers", "models", "fp-quant"]
 ON_TRAINER = ["README", "trainer"]
@@ -29,7 +37,7 @@ def blocks(language, *pages):
 
 
 def test_no_page_with_python_is_left_out():
-    tested = {*ON_OPTIMIZERS, *ON_WEIGHTS, *ON_TRAINER, "fsdp", "nvme"}
+    tested = {*ON_OPTIMIZERS, *ON_WEIGHTS, *ON_TRAINER, "fsdp", "nvme", "tutorial"}
     assert {page for page in PAGES if blocks("python", page)} == tested
 
 
@@ -112,6 +120,46 @@ def test_the_example_on_nvme_generates_from_swap_files(nvme_ranks, tmp_path):
         assert length == 22
 
 
+def as_launched(script, arguments):
+    """What the script prints and logs, its warnings, and its weights at the end."""
+    set_up()
+    printed, names = io.StringIO(), {}
+    with (
+        mock.patch.object(sys, "argv", ["train.py", *arguments]),
+        mock.patch.object(
+            logging.getLogger("dsquant"), "handlers", [logging.StreamHandler(printed)]
+        ),
+        contextlib.redirect_stdout(printed),
+        warnings.catch_warnings(record=True, action="always") as warned,
+    ):
+        exec(script, names)
+    lines = re.findall(r"^(?:step |dsquant: ).*", printed.getvalue(), re.MULTILINE)
+    weights = torch.cat([param.detach().flatten() for param in names["model"].parameters()])
+    names["engine"].destroy()
+    return lines, [str(each.message) for each in warned], weights
+
+
+def words(lines):
+    return [float(w) if re.fullmatch(r"\d+\.\d{3}", w) else w for w in " ".join(lines).split()]
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(ranks, tmp_path):
+    plain, added = blocks("python", "tutorial")
+    before, after = blocks("json", "tutorial")
+    runs = []
+    for session in blocks("console", "tutorial"):
+        command, *shown = session.splitlines()
+        (tmp_path / "ds.json").write_text(after if runs else before)
+        job = added + plain if runs else plain, command.partition("train.py")[2].split()
+        (lines, *results), _ = ranks(2).run(from_folder, tmp_path, as_launched, *job)
+        assert words(lines) == pytest.approx(words(shown), abs=0.01)
+        runs.append(results)
+    _, _, (_, resumed), (_, uninterrupted), (warned, _) = runs
+    assert torch.equal(resumed, uninterrupted)
+    assert any("is converting" in message for message in warned)
+
+
 def test_the_commands_parse(monkeypatch):
     monkeypatch.chdir(ROOT)
     lines = "".join(blocks("sh")).replace("\\\n", " ").replace("BITS", "8").splitlines()
@@ -134,6 +182,19 @@ def test_the_configs_are_valid():
         refuse_misspelt_keys(config, "the example", own=["lora"])
         block.read_weights(config)
         stock.block_to_build(config)
+
+
+def test_the_index_lists_every_page():
+    assert len(PAGES) == len(FILES), "two pages have the same name"
+    listed = {INDEX.parent / file for file in re.findall(r"\]\(([^)#]+)", INDEX.read_text())}
+    assert set(FILES) - listed == {ROOT / "README.md", INDEX}
+
+
+def test_pages_that_the_code_names_exist():
+    for folder in ("dsquant", "tests", "benchmarks", "examples"):
+        for source in (ROOT / folder).rglob("*.py"):
+            for page in re.findall(r"docs/[\w/-]+\.md", source.read_text(encoding="utf-8")):
+                assert (ROOT / page).exists(), (source, page)
 
 
 def test_links_and_named_configs_exist():
