@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
-# A module's tests share their ranks, so each module goes to one worker, in the order collected.
+# A module's tests share their fixtures, so each module goes to one worker, in the order collected.
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 MARKERS := not exhaustive
 export PATH := $(BIN):$(PATH)
+# Without the bytecode, every process of the tests would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-quick suite gpu smoke lint benchmark libaio async-io
 

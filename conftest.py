@@ -1,1 +1,1 @@
-pytest_plugins = ["tests.nvme"]
+pytest_plugins = ["tests.nvme", "tests.sampling"]

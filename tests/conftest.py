@@ -43,9 +43,12 @@ def device(request, monkeypatch):
     return device
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def ranks():
-    """`ranks(n).run(function, *args)` calls the function on n real ranks."""
+    """`ranks(n).run(function, *args)` calls the function on n real ranks.
+
+    All tests share them, so a test that needs a new process makes its own `RankPool`.
+    """
     yield from pools()
 
 

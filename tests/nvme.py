@@ -5,15 +5,7 @@ import resource
 
 import pytest
 
-from tests.ranks import pools
-
 needs_nvme = pytest.mark.nvme
-
-
-@pytest.fixture(scope="session")
-def nvme_ranks():
-    """As `ranks`, but shared by the modules that need the op, since those run in a row."""
-    yield from pools()
 
 
 @contextlib.contextmanager

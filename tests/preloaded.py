@@ -8,7 +8,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", TRITON_INTERPRE
 for name in (
     "dsquant",
     "pytest",
-    "torch._dynamo",
+    "torch._inductor.compile_fx",  # which deepspeed.initialize imports
     "torch.distributed.checkpoint.state_dict",
     "transformers.models.llama.modeling_llama",
 ):

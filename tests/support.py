@@ -17,12 +17,9 @@ _OTHER_LANES = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
 OTHER_VECTORS = ["-march=x86-64", f"-march=native -DLANES={_OTHER_LANES}"]  # compiler flags
 
 
-def every_other(cases):
-    """For a product of options: `make test` runs half of it, and `make test-all` the whole."""
-    return [
-        pytest.param(*case, marks=[pytest.mark.exhaustive] * (number % 2))
-        for number, case in enumerate(cases)
-    ]
+def exhaustive(*case, **options):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*case, marks=pytest.mark.exhaustive, **options)
 
 
 @contextlib.contextmanager

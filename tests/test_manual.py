@@ -113,9 +113,9 @@ def from_nvme(folder):
 
 @pytest.mark.slow
 @needs_nvme
-def test_the_example_on_nvme_generates_from_swap_files(nvme_ranks, tmp_path):
+def test_the_example_on_nvme_generates_from_swap_files(ranks, tmp_path):
     tiny("llama", eos_token_id=None, intermediate_size=2**15).save_pretrained(tmp_path / MODEL)
-    for files, length in nvme_ranks(2).run(from_folder, tmp_path, from_nvme, str(tmp_path)):
+    for files, length in ranks(2).run(from_folder, tmp_path, from_nvme, str(tmp_path)):
         assert files
         assert length == 22
 

@@ -63,6 +63,7 @@ def test_a_module_is_stopped_before_its_first_unquantized_step(tmp_path):
     assert "this Adam is about to step with its state unquantized" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_deepspeed_launches_the_trainer_example(tmp_path):
     launcher = ["deepspeed", "--num_accelerators", 1, "--master_port", free_port()]
     example = str(ROOT / "examples/with_trainer.py")

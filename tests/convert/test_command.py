@@ -127,6 +127,7 @@ def peak_growth(*arguments):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_model(ranks, tmp_path):
     """Each single tensor of the ZeRO output is 24 parameters long."""
     from dsquant import QuantizedState

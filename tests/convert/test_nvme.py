@@ -32,12 +32,12 @@ def save_or_resume(config, bits, folder):
     return deepspeed_jobs.weights(engine), moments
 
 
-def test_swapped_state_resumes_in_other_sub_groups_and_bits(nvme_ranks, tmp_path):
+def test_swapped_state_resumes_in_other_sub_groups_and_bits(ranks, tmp_path):
     old, new = (swap_jobs.make_config(tmp_path / name, dtype="fp32") for name in "ab")
     new["zero_optimization"]["sub_group_size"] *= 2
     (tmp_path / "new.json").write_text(json.dumps(new))
-    saved = nvme_ranks(2).run(save_or_resume, old, 8, tmp_path / "old")[0]
+    saved = ranks(2).run(save_or_resume, old, 8, tmp_path / "old")[0]
     assert all(moment.any() for moment in saved[1])
     options = ("--bits", 32, "--deepspeed_config", tmp_path / "new.json")
     convert(tmp_path / "old", tmp_path / "new", *options)
-    assert_identical(nvme_ranks(2).run(save_or_resume, new, 32, tmp_path / "new")[0], saved)
+    assert_identical(ranks(2).run(save_or_resume, new, 32, tmp_path / "new")[0], saved)

@@ -175,6 +175,7 @@ def test_the_result_is_as_compact_as_the_state(job, tmp_path):
     assert (size[8] - size[4]) / weights == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.exhaustive
 def test_deepspeeds_own_script_recovers_the_weights(job, tmp_path):
     from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 

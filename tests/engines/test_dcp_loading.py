@@ -238,6 +238,7 @@ def through_a_full_state_dict(kind, old, bits, broadcast):
     ("kind", "old", "bits"),
     [("fsdp2", ["torch"], 8), ("ddp", ["torch"], 4), ("fsdp2", ["AdamW", 8], 32)],
 )
+@pytest.mark.sampled
 def test_a_full_state_dict_of_another_form_reaches_every_rank(ranks, kind, old, bits, broadcast):
     ranks(2).run(through_a_full_state_dict, kind, old, bits, broadcast)
 

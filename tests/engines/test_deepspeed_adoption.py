@@ -29,12 +29,6 @@ from tests.support import assert_identical
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def ranks(nvme_ranks):
-    """Those have imported DeepSpeed already."""
-    return nvme_ranks
-
-
 def job(stage=2, name=None, params=None, block=None, **arguments):
     config = make_config(stage, name=None, **arguments)
     config["scheduler"]["params"]["warmup_max_lr"] = 0.01
@@ -118,6 +112,7 @@ def has_the_settings_of_deepspeeds_class(name, params, offload):
     ("name", "params"),
     [("AdamW", {}), ("Adam", {"adam_w_mode": False, "weight_decay": 0.3}), ("LION", {})],
 )
+@pytest.mark.sampled
 def test_the_fused_and_cpu_optimizers_keep_their_defaults_and_decay(ranks, name, params, offload):
     ranks(2).run(has_the_settings_of_deepspeeds_class, name, params, offload)
 

@@ -68,9 +68,15 @@ def parked_between_steps(config, includes):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_every_choice_of_states(gpu_ranks, stage):
-    includes = EVERY_INCLUDE if stage > 1 else [None] * 3
+def test_all_states_and_each_alone(gpu_ranks, stage):
+    includes = EVERY_INCLUDE[: 1 + len(KINDS)] if stage > 1 else [None] * 3
     gpu_ranks().run(parked_between_steps, make_config(stage, "bf16"), includes)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stage", [2, 3])
+def test_every_choice_of_states(gpu_ranks, stage):
+    gpu_ranks().run(parked_between_steps, make_config(stage, "bf16"), EVERY_INCLUDE)
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ def swapped_and_resumed(folder, bits, **options):
     ],
     ids=str,
 )
-def test_it_equals_cpu_offload_and_resumes_bit_for_bit(nvme_ranks, tmp_path, count, bits, options):
-    skipped = nvme_ranks(count).run(swapped_and_resumed, tmp_path, bits, **options)[0]
+def test_it_equals_cpu_offload_and_resumes_bit_for_bit(ranks, tmp_path, count, bits, options):
+    skipped = ranks(count).run(swapped_and_resumed, tmp_path, bits, **options)[0]
     assert (0 < skipped < 4) == (options.get("dtype") == "fp16"), skipped
 
 
@@ -83,8 +83,8 @@ def watched_steps(folder, pipeline):
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
-def test_transfers_overlap_the_step_and_memory_is_bounded(nvme_ranks, tmp_path, pipeline):
-    ((seen, buffers),) = nvme_ranks(1).run(watched_steps, tmp_path, pipeline)
+def test_transfers_overlap_the_step_and_memory_is_bounded(ranks, tmp_path, pipeline):
+    ((seen, buffers),) = ranks(1).run(watched_steps, tmp_path, pipeline)
     reads, writes = (int(f"pipeline_{verb}" in PIPELINES[pipeline]) for verb in ("read", "write"))
     assert seen == [[reads, 0], [reads, writes], [reads, writes], [0, writes]]
     assert buffers == pytest.approx((4 + 4 + 2.05) * (1 + reads + writes), rel=0.01)
@@ -107,8 +107,8 @@ def file_sizes(folder):
     return sizes, lines, report, engine.optimizer.optimizer_swapper.swap_folder
 
 
-def test_the_files_are_small_and_reported(nvme_ranks, tmp_path):
-    ((sizes, (line,), report, folder),) = nvme_ranks(1).run(file_sizes, tmp_path)
+def test_the_files_are_small_and_reported(ranks, tmp_path):
+    ((sizes, (line,), report, folder),) = ranks(1).run(file_sizes, tmp_path)
     swapped = 4 * 2640 * 101 + 107 * 101 + 1 + 67 + 53 * 67
     assert sizes[32] == pytest.approx(8 * swapped, rel=0.005)
     assert sizes[8] <= 0.27 * 8 * swapped
@@ -161,8 +161,8 @@ def accessors_agree(folder, pipeline):
 
 
 @pytest.mark.parametrize(("count", "pipeline"), [(1, "plain"), (2, "both")])
-def test_safe_get_and_set_act_as_with_cpu_offload(nvme_ranks, tmp_path, count, pipeline):
-    nvme_ranks(count).run(accessors_agree, tmp_path, pipeline)
+def test_safe_get_and_set_act_as_with_cpu_offload(ranks, tmp_path, count, pipeline):
+    ranks(count).run(accessors_agree, tmp_path, pipeline)
 
 
 def train_and_save(folder):
@@ -200,16 +200,16 @@ def resume_converted(folder):
     return loaded
 
 
-def test_checkpoints_are_ordinary_ones(nvme_ranks, tmp_path):
+def test_checkpoints_are_ordinary_ones(ranks, tmp_path):
     """They load with CPU offload and back, and zero_to_fp32 and `dsquant convert` read them."""
-    saved = nvme_ranks(2).run(train_and_save, tmp_path)[0]
+    saved = ranks(2).run(train_and_save, tmp_path)[0]
     assert len(list(tmp_path.glob("saved/global_step2/*"))) == 4
     script = runpy.run_path(str(tmp_path / "saved/zero_to_fp32.py"))
     found = script["get_fp32_state_dict_from_zero_checkpoint"](str(tmp_path / "saved"))
     assert_identical(dict(found), saved)
 
     convert(tmp_path / "saved", tmp_path / "converted", "--world-size", 1)
-    assert_identical(nvme_ranks(1).run(resume_converted, tmp_path)[0], saved)
+    assert_identical(ranks(1).run(resume_converted, tmp_path)[0], saved)
 
 
 def with_deepspeeds_writer(folder):
@@ -224,8 +224,8 @@ def with_deepspeeds_writer(folder):
     assert_identical(everything(resumed), everything(engine))
 
 
-def test_a_checkpoint_writer_resumes_exactly(nvme_ranks, tmp_path):
-    nvme_ranks(1).run(with_deepspeeds_writer, tmp_path)
+def test_a_checkpoint_writer_resumes_exactly(ranks, tmp_path):
+    ranks(1).run(with_deepspeeds_writer, tmp_path)
 
 
 def switch_from_deepspeeds_own(folder):
@@ -253,8 +253,8 @@ def switch_from_deepspeeds_own(folder):
         ours.load_checkpoint(folder / "saved")
 
 
-def test_a_run_of_deepspeeds_own_swapper_can_switch_over(nvme_ranks, tmp_path):
-    nvme_ranks(1).run(switch_from_deepspeeds_own, tmp_path)
+def test_a_run_of_deepspeeds_own_swapper_can_switch_over(ranks, tmp_path):
+    ranks(1).run(switch_from_deepspeeds_own, tmp_path)
 
 
 def weights_alone_on_nvme(folder):
@@ -267,5 +267,5 @@ def weights_alone_on_nvme(folder):
     assert train(resumed, range(2, 4)) == train(engine, range(2, 4))
 
 
-def test_trained_weights_on_nvme_resume_without_their_optimizer_there(nvme_ranks, tmp_path):
-    nvme_ranks(1).run(weights_alone_on_nvme, tmp_path)
+def test_trained_weights_on_nvme_resume_without_their_optimizer_there(ranks, tmp_path):
+    ranks(1).run(weights_alone_on_nvme, tmp_path)

@@ -68,8 +68,8 @@ def fail_in_a_step(folder, pipeline, faults):
     ],
     ids=["plain", "pipelined"],
 )
-def test_a_fault_names_the_file_and_spares_the_checkpoint(nvme_ranks, tmp_path, pipeline, faults):
-    nvme_ranks(1).run(fail_in_a_step, tmp_path, pipeline, faults)
+def test_a_fault_names_the_file_and_spares_the_checkpoint(ranks, tmp_path, pipeline, faults):
+    ranks(1).run(fail_in_a_step, tmp_path, pipeline, faults)
 
 
 def fill_up_while_stepping(folder):
@@ -86,8 +86,8 @@ def fill_up_while_stepping(folder):
         train(engine, range(1))
 
 
-def test_a_short_write_in_the_background_is_reported_by_the_same_step(nvme_ranks, tmp_path):
-    nvme_ranks(1).run(fill_up_while_stepping, tmp_path)
+def test_a_short_write_in_the_background_is_reported_by_the_same_step(ranks, tmp_path):
+    ranks(1).run(fill_up_while_stepping, tmp_path)
 
 
 def second_rank_has(limit):
@@ -107,8 +107,8 @@ def fail_on_one_rank(folder):
             engine.optimizer.step()
 
 
-def test_one_ranks_disk_error_in_training_is_raised_on_all(nvme_ranks, tmp_path):
-    nvme_ranks(2).run(fail_on_one_rank, tmp_path)
+def test_one_ranks_disk_error_in_training_is_raised_on_all(ranks, tmp_path):
+    ranks(2).run(fail_on_one_rank, tmp_path)
 
 
 def damage_on_one_rank(folder):
@@ -144,8 +144,8 @@ def damage_on_one_rank(folder):
         train(engine, [1])
 
 
-def test_one_ranks_damage_stops_a_save_a_getter_and_a_step_on_all(nvme_ranks, tmp_path):
-    nvme_ranks(2).run(damage_on_one_rank, tmp_path)
+def test_one_ranks_damage_stops_a_save_a_getter_and_a_step_on_all(ranks, tmp_path):
+    ranks(2).run(damage_on_one_rank, tmp_path)
 
 
 def fail_in_a_save(folder):
@@ -171,8 +171,8 @@ def fail_in_a_save(folder):
     assert_identical(everything(engine), expected)
 
 
-def test_one_ranks_failed_save_is_raised_on_all_and_replaces_nothing(nvme_ranks, tmp_path):
-    nvme_ranks(2).run(fail_in_a_save, tmp_path)
+def test_one_ranks_failed_save_is_raised_on_all_and_replaces_nothing(ranks, tmp_path):
+    ranks(2).run(fail_in_a_save, tmp_path)
 
 
 def fail_at_set_up(folder):
@@ -187,9 +187,9 @@ def fail_at_set_up(folder):
         start(config)
 
 
-def test_a_full_disk_an_unwritable_folder_and_a_small_buffer_stop_every_rank(nvme_ranks, tmp_path):
+def test_a_full_disk_an_unwritable_folder_and_a_small_buffer_stop_every_rank(ranks, tmp_path):
     (tmp_path / "file").touch()
-    nvme_ranks(2).run(fail_at_set_up, tmp_path)
+    ranks(2).run(fail_at_set_up, tmp_path)
 
 
 def misuse(folder, bits):
@@ -215,5 +215,5 @@ def misuse(folder, bits):
 
 
 @pytest.mark.parametrize("bits", [8, 32])
-def test_state_on_disk_is_not_changed_or_mismatched_in_silence(nvme_ranks, tmp_path, bits):
-    nvme_ranks(1).run(misuse, tmp_path, bits)
+def test_state_on_disk_is_not_changed_or_mismatched_in_silence(ranks, tmp_path, bits):
+    ranks(1).run(misuse, tmp_path, bits)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import dsquant
 from dsquant import DSQuantError, QuantizedState
 from tests.engines.deepspeed_jobs import announcements, make_config, start, state, train, weights
-from tests.support import assert_identical, every_other
+from tests.support import assert_identical, exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -47,9 +47,13 @@ def interrupted_and_not(config, folder):
 
 @pytest.mark.parametrize(
     ("stage", "dtype", "offload", "name", "bits", "most"),
-    every_other((*set_up, "AdamW", 8, 2.25) for set_up in SET_UPS[::-1])
-    + every_other((*set_up, "AdEMAMix", 4, 2.35) for set_up in SET_UPS),
+    [
+        (*set_up, *kind)
+        for set_up in SET_UPS
+        for kind in (("AdamW", 8, 2.25), ("AdEMAMix", 4, 2.35))
+    ],
 )
+@pytest.mark.sampled
 def test_state_is_quantized_and_resumes_bit_for_bit(
     ranks, tmp_path, stage, dtype, offload, name, bits, most
 ):
@@ -61,7 +65,7 @@ def test_state_is_quantized_and_resumes_bit_for_bit(
     assert len({*first[2], *second[2]}) == len(first[2]) * (2 if stage else 1)
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [exhaustive(1), 3])
 def test_three_ranks_and_adam(ranks, tmp_path, stage):
     config = make_config(stage, name="Adam", bits=4, weight_decay=0.01)
     results = ranks(3).run(interrupted_and_not, config, str(tmp_path))
@@ -88,6 +92,7 @@ def against_torch(stage, dtype, offload):
 
 
 @pytest.mark.parametrize(("stage", "offload"), PLACES)
+@pytest.mark.sampled
 def test_a_client_instance_follows_torchs_adamw(ranks, stage, offload):
     at_32, at_8, at_4 = ranks(2).run(against_torch, stage, "fp32", offload)[0]
     assert at_32 < 1e-4 < at_8 < 0.04 < at_4 < 0.4
@@ -172,6 +177,7 @@ def get_and_set(config, folder):
         (3, "fp32", True),
     ],
 )
+@pytest.mark.sampled
 def test_safe_get_and_set_reach_the_live_state(ranks, tmp_path, stage, dtype, offload):
     config = make_config(stage, dtype, offload, "AdEMAMix", bits=4)
     ranks(2).run(get_and_set, config, str(tmp_path))
@@ -202,7 +208,8 @@ def train_and_save(config, folder):
     return weights(engine)
 
 
-@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("stage", [2, 3])
 def test_zero_to_fp32_needs_no_dsquant(ranks, tmp_path, stage):
     expected = ranks(2).run(train_and_save, make_config(stage, "bf16", bits=4), str(tmp_path))[0]
     assert not any(b"dsquant." in file.read_bytes() for file in tmp_path.glob("*/*optim_states.pt"))

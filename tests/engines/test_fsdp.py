@@ -20,7 +20,7 @@ import dsquant
 from dsquant import DSQuantError, QuantizedState
 from dsquant.fsdp.dtensors import local
 from tests.engines.fsdp_jobs import feed, gathered, mesh, start, train, whole
-from tests.support import assert_identical, every_other
+from tests.support import assert_identical, exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def fed(kind, *variant):
     return gathered(model, optimizer)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS[:3:2], *map(exhaustive, VARIANTS[1::2])])
 def test_fsdp2_is_bit_identical_at_every_world_size(ranks, variant):
     (expected,) = ranks(1).run(fed, "fsdp2", *variant)
     for count, kind in [(2, "fsdp2"), (3, "fsdp2"), (4, "fsdp2"), (4, "hsdp")]:
@@ -65,23 +65,25 @@ def against_torch(kind):
     )
 
 
-WRAPPERS = [(2, "ddp"), (4, "hsdp"), (4, "hsdp mixed"), (4, "tp"), (4, "tp mixed")]
+WRAPPERS = [(2, "ddp", "")]
+WRAPPERS += [(4, kind, option) for kind in ("hsdp", "tp") for option in ("", "mixed")]
 WRAPPERS += [
-    (3, f"{kind} {option}")
+    (3, kind, option)
     for kind in ("fsdp2", "fsdp1", "fsdp1 orig")
     for option in ("", "mixed", "offload")
 ]
 
 
-@pytest.mark.parametrize(("count", "kind"), WRAPPERS)
-def test_every_wrapper_trains_as_torch_does_with_quantized_state(ranks, count, kind):
-    results = ranks(count).run(against_torch, kind)
+@pytest.mark.parametrize(("count", "kind", "option"), WRAPPERS)
+@pytest.mark.sampled
+def test_every_wrapper_trains_as_torch_does_with_quantized_state(ranks, count, kind, option):
+    results = ranks(count).run(against_torch, f"{kind} {option}".strip())
     for (at_32, at_8, at_4), report, _ in results:
-        assert at_32 < (0.03 if "mixed" in kind else 1e-3)
+        assert at_32 < (0.03 if option == "mixed" else 1e-3)
         assert 0 < at_8 < 0.1
         assert at_8 < at_4 < 0.5
         assert report.state < 0.45 * report.float32_state
-    if kind.split()[0] in ("ddp", "hsdp"):  # replicas
+    if kind in ("ddp", "hsdp"):  # replicas
         assert torch.equal(results[0][2], results[count // 2][2])
 
 
@@ -121,6 +123,7 @@ def gathers_codes(kind, bits):
 
 @pytest.mark.parametrize("kind", ["fsdp2", "hsdp", "tp"])
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.sampled
 def test_full_tensor_gathers_codes(ranks, kind, bits):
     ranks(4).run(gathers_codes, kind, bits)
 
@@ -156,7 +159,9 @@ def with_and_without_release(kind):
         model(torch.ones(4, 101)).backward()
 
 
-@pytest.mark.parametrize("kind", ["fsdp2", "hsdp mixed", "fsdp2 offload", "tp"])
+@pytest.mark.parametrize(
+    "kind", ["fsdp2", exhaustive("hsdp mixed"), exhaustive("fsdp2 offload"), "tp"]
+)
 def test_gradient_release_under_fsdp2_changes_no_bit(ranks, kind):
     ranks(4).run(with_and_without_release, kind)
 
@@ -277,9 +282,9 @@ COMMON = [
     through_rank_0,
     through_each_ranks_file,
 ]
-ROUTES = [(4, "fsdp2", route) for route in [*COMMON, through_flat_dcp]]
-ROUTES += every_other((4, "hsdp", route) for route in [*COMMON, through_flat_dcp])
-ROUTES += every_other((4, "tp", route) for route in [through_flat_dcp, *COMMON])
+ROUTES = [
+    (4, kind, route) for kind in ("fsdp2", "hsdp", "tp") for route in [*COMMON, through_flat_dcp]
+]
 ROUTES += [(2, "ddp", route) for route in COMMON]
 # Without a mesh FSDP1 makes ShardedTensors, which async_save refuses, whatever the optimizer.
 ROUTES += [(3, kind, through_dcp) for kind in ("fsdp1", "fsdp1 orig")]
@@ -291,6 +296,7 @@ ROUTES += [
 
 
 @pytest.mark.parametrize(("count", "kind", "route"), ROUTES)
+@pytest.mark.sampled
 def test_every_route_resumes_bit_for_bit(ranks, tmp_path, count, kind, route):
     ranks(count).run(resumes, kind, route, str(tmp_path))
 
@@ -299,9 +305,9 @@ def test_every_route_resumes_bit_for_bit(ranks, tmp_path, count, kind, route):
     ("count", "kind", "route"),
     [
         (4, "fsdp2", through_flat_dcp),
-        (4, "hsdp", through_rank_0),
-        (4, "tp", through_async_dcp),
-        (3, "fsdp1", through_dcp),
+        exhaustive(4, "hsdp", through_rank_0),
+        exhaustive(4, "tp", through_async_dcp),
+        exhaustive(3, "fsdp1", through_dcp),
         (3, "fsdp1 orig mesh", through_full_dict),
     ],
 )
@@ -345,7 +351,7 @@ def load_and_continue(kind, variant, folder):
     return gathered(model, optimizer)
 
 
-@pytest.mark.parametrize("variant", [VARIANTS[0], *VARIANTS[2:]])
+@pytest.mark.parametrize("variant", [exhaustive(VARIANTS[0]), exhaustive(VARIANTS[2]), VARIANTS[3]])
 def test_fsdp2_resumes_bit_for_bit_at_other_world_sizes_from_compact_files(
     ranks, tmp_path, variant
 ):
@@ -375,6 +381,7 @@ def consolidated(kind, bits, folder, save):
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp1 orig"])
 @pytest.mark.parametrize(("bits", "half_a_level"), [(8, 4 / 247), (4, 2 / 11)])
+@pytest.mark.sampled
 def test_fsdp1_resumes_within_one_step_at_another_world_size(
     ranks, tmp_path, kind, bits, half_a_level
 ):

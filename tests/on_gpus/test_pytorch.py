@@ -165,6 +165,7 @@ PAGED = {"paged": True, "bits": 4}
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
 )
+@pytest.mark.sampled
 def test_checkpoints_resume_exactly(gpu_ranks, tmp_path, wrapper, way, options):
     gpu_ranks().run_script(resumes_exactly, tmp_path, wrapper, way, options)
 
@@ -191,6 +192,7 @@ def trains_as_without(wrapper, options):
         ("fsdp1", "paged"),
     ],
 )
+@pytest.mark.sampled
 def test_paging_and_gradient_release_change_no_bit(gpu_ranks, wrapper, names):
     pool = gpu_ranks(1) if wrapper == "alone" else gpu_ranks()
     pool.run(trains_as_without, wrapper, dict.fromkeys(names.split(), True))

@@ -7,13 +7,6 @@ import transformers
 
 from dsquant.cli.data import python_documentation
 from tests.hf.support import tiny
-from tests.ranks import pools
-
-
-@pytest.fixture(scope="session")
-def ranks():
-    """One pool for all these modules: a new one must import the engines and transformers."""
-    yield from pools()
 
 
 @pytest.fixture(scope="session")

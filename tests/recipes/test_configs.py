@@ -11,14 +11,23 @@ from dsquant.config import read_config
 from tests.recipes.commands import configs, error_of, losses, printed_in_rank, summary, with_flag
 from tests.simulated_gpu.device import triton_kernels
 from tests.simulated_gpu.ranks import ddp_resume_tolerance, on_cards
-from tests.support import ROOT, backend
+from tests.support import ROOT, backend, exhaustive
 
 pytestmark = pytest.mark.slow
 
-ON_CPUS = (
-    *("ddp_adamw8bit.yaml", "fsdp1_adamw8bit.yaml", "fsdp2_adamw8bit_offload.yaml"),
-    *("zero2_adamw8bit_bf16.json", "zero3_adamw4bit_offload.json"),
+# A third of the configs, with every engine and precision.
+REPRESENTATIVE = (
+    *("ddp_adamw8bit", "fsdp1_adamw8bit_flat_bf16", "hsdp_adamw8bit", "fsdp2_adamw8bit_offload"),
+    *("fsdp2_adamw8bit_fp16", "fsdp2_sgd8bit", "zero0_adamw8bit", "zero1_adamw8bit"),
+    *("zero2_adamw8bit_bf16_master24", "zero2_ademamix8bit", "zero2_lion8bit"),
+    "zero3_adamw4bit_groups",
 )
+CONFIGS = [path if path.stem in REPRESENTATIVE else exhaustive(path) for path in configs()]
+ON_CPUS = [
+    *map(exhaustive, ("ddp_adamw8bit.yaml", "fsdp2_adamw8bit_offload.yaml")),
+    *("fsdp1_adamw8bit.yaml", exhaustive("zero2_adamw8bit_bf16.json")),
+    "zero3_adamw4bit_offload.json",
+]
 MOMENTS = {"DSQuantAdEMAMix": 3, "DSQuantLion": 1, "DSQuantSGD": 1}
 # Of the model's 70,336 parameters, those in embeddings, norms and biases.
 WIDE_SHARE = (316 * 64 + 960) / 70_336
@@ -31,7 +40,7 @@ def least_state_bytes(optimizer):
     return moment * MOMENTS.get(optimizer["type"], 2) + (settings.get("master_bits", 16) - 16) / 8
 
 
-@pytest.mark.parametrize("config", configs(), ids=lambda p: p.stem)
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda p: p.stem)
 def test_every_config_trains_and_resumes_exactly(gpu_jobs, tmp_path, short, model_folder, config):
     check_config(gpu_jobs, tmp_path, short, model_folder, config)
 
@@ -41,7 +50,9 @@ def test_each_engine_trains_and_resumes_without_a_gpu(ranks, tmp_path, short, mo
     check_config(ranks, tmp_path, short, model_folder, ROOT / "configs" / name)
 
 
-@pytest.mark.parametrize("count", [(), (1,)], ids=["all", "one"])  # one rank shards nothing
+@pytest.mark.parametrize(
+    "count", [exhaustive(()), (1,)], ids=["all", "one"]
+)  # one rank shards nothing
 def test_fsdp1_offloads_from_the_gpu(gpu_ranks, tmp_path, short, model_folder, count):
     jobs = types.SimpleNamespace(run=gpu_ranks(*count).run_script)
     config = tmp_path / "fsdp1_adamw8bit.yaml"
@@ -92,7 +103,7 @@ def printed_through_triton(*arguments):
         return printed, update.called
 
 
-@pytest.mark.parametrize("name", ["zero2_adamw8bit_bf16.json", "fsdp2_adamw4bit.yaml"])
+@pytest.mark.parametrize("name", ["zero2_adamw8bit_bf16.json", exhaustive("fsdp2_adamw4bit.yaml")])
 def test_the_triton_kernels_train_as_the_others_do(gpu_ranks, tmp_path, short, model_folder, name):
     common = ("train", *with_flag(ROOT / "configs" / name), "--model", model_folder, *short)
     common += ("--steps", 4, "--output")
@@ -114,6 +125,7 @@ def printed_otherwise(*arguments):
 def test_no_config_is_where_no_test_looks():
     folders = {path.parent.name for path in (ROOT / "configs").rglob("*") if path.is_file()}
     assert folders == {"configs", "generate", "quantize"}
+    assert {path.stem for path in configs()} > set(REPRESENTATIVE)
 
 
 CLEAN = """{

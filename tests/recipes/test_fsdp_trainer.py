@@ -90,6 +90,7 @@ def held(trainer):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_accumulation_clipping_and_warm_up(ranks, settings, copies, precision, dtype, tolerance):
     results = ranks(2).run(sharded_losses, {**settings, "precision": precision})
     losses, dtypes, _ = results[0]

@@ -69,6 +69,7 @@ def freeze_inside_a_save(nodes, checkpoints):
     pytest.fail("the job reached no second save")
 
 
+@pytest.mark.exhaustive
 def test_a_job_killed_while_saving_resumes_to_the_same_losses(ranks, tmp_path, short):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     common = ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml", *short)

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 from dsquant import cli
 from tests.recipes.commands import run, summary
-from tests.support import ROOT, every_other
+from tests.support import ROOT, exhaustive
 
 # The installed script, and then where each of the package's modules came from.
 SCRIPT = """
@@ -57,7 +57,7 @@ def git_url(source):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("distribute", "engine"),
-    every_other([(wheel, ()), (git_url, ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml"))]),
+    [(wheel, ()), exhaustive(git_url, ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml"))],
     ids=["wheel", "git"],
 )
 def test_an_installed_copy_trains_on_the_compiled_kernel(tmp_path, distribute, engine):

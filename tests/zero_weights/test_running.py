@@ -108,6 +108,7 @@ def test_lora_trains_as_without_zero_3(ranks, offload):
 @pytest.mark.parametrize(
     ("stage", "dtype"), [(0, "fp32"), (0, "fp16"), (0, "bf16"), (1, "bf16"), (2, "fp16")]
 )
+@pytest.mark.sampled
 def test_lower_stages_leave_the_bytes_alone(ranks, stage, dtype):
     ranks(2).run(lora, stage, dtype, None)
 
