@@ -40,17 +40,23 @@ __all__ = [
     "trainer_optimizer",
 ]
 
+# Imported on first use, since transformers takes seconds and may be absent.
 _NEEDS_TRANSFORMERS = {
-    "load_model": "dsquant.hf.loading",
-    "save_model": "dsquant.hf.saving",
-    "trainer_optimizer": "dsquant.hf.trainer",
+    "load_model": ("loading",),
+    "save_model": ("saving",),
+    "trainer_optimizer": ("trainer", "4.57"),
 }
 
-hf.join_when_imported()
+hf.install_import_hooks()
 deepspeed_import.join_when_imported()
 
 
 def __getattr__(name: str) -> Any:
     if name not in _NEEDS_TRANSFORMERS:
         raise AttributeError(f"module 'dsquant' has no attribute {name!r}")
-    return getattr(importlib.import_module(_NEEDS_TRANSFORMERS[name]), name)
+    module, *oldest = _NEEDS_TRANSFORMERS[name]
+    try:
+        hf.require_transformers(f"dsquant.{name}", *oldest)
+    except DSQuantError:  # refuse the call and not the name, or `from dsquant import *` would fail
+        return lambda *_, **__: hf.require_transformers(f"dsquant.{name}", *oldest)
+    return getattr(importlib.import_module(f"dsquant.hf.{module}"), name)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import dsquant
+from dsquant import hf
 from dsquant.cli import convert, doctor, generate, plan, quantize, train
 from dsquant.errors import DSQuantError
 
@@ -21,13 +22,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(command=name, run=command.run)
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
     try:
+        if arguments.command not in ("convert", "doctor"):
+            hf.require_transformers(f"dsquant {arguments.command}")
         return arguments.run(arguments) or 0
     except DSQuantError as error:
         print(f"dsquant: error: {error}", file=sys.stderr)

@@ -7,6 +7,7 @@ from dsquant.checkpoint.convert import output
 from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
 from dsquant.cli.arguments import as_options
 from dsquant.errors import CheckpointError
+from dsquant.utils.requirements import require
 
 
 def _bits(text: str) -> tuple[int, ...]:
@@ -49,6 +50,7 @@ def _plan(folder: Path, options: ConvertOptions) -> Plan:
 
         return dcp.plan(folder, options)
     if any(folder.glob("*_states.pt")) or (folder / "zero").is_dir():
+        require("deepspeed", "converting a ZeRO checkpoint")
         from dsquant.checkpoint.convert import zero
 
         return zero.plan(folder, options)

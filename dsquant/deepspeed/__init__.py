@@ -1,5 +1,10 @@
 """Importing this teaches `deepspeed.initialize` the dsquant optimizers and weights."""
 
+from dsquant.utils.requirements import require
+
+require("deepspeed", "dsquant.deepspeed")
+
+# ruff: noqa: E402
 from dsquant.deepspeed.nvme import parameter_swapper
 from dsquant.deepspeed.optimizer import hooks, master_weights
 from dsquant.deepspeed.optimizer.master_weights import fp32_state_dict, load_fp32_state_dict

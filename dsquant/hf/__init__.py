@@ -1,11 +1,18 @@
-"""Everything that knows transformers or accelerate."""
+"""Everything that knows transformers, accelerate or peft."""
 
 import wrapt
 
+from dsquant.utils.requirements import require
 
-def join_when_imported() -> None:
-    """accelerate would swap a dsquant optimizer for DeepSpeed's float32 one, without a word."""
+
+def require_transformers(feature: str, oldest: str = "5.1") -> None:
+    """The default is what building and loading a model needs: `_get_dtype_plan` came with 5.1."""
+    require("transformers", feature, oldest)
+
+
+def install_import_hooks() -> None:
+    """Patch accelerate and Trainer if the program ever imports them."""
     wrapt.register_post_import_hook("dsquant.hf.accelerator:install", "accelerate")
     wrapt.register_post_import_hook(
-        "dsquant.hf.one_group:install", "transformers.integrations.deepspeed"
+        "dsquant.hf.decay_groups:install", "transformers.integrations.deepspeed"
     )

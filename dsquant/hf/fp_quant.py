@@ -1,7 +1,7 @@
 """FP-Quant's part in `load_model` and `save_model`."""
 
-import dataclasses
 from collections.abc import Iterable, Set
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ from dsquant.weights.fp_quant.stored import BUFFERS, WEIGHTS, require_keys
 from dsquant.weights.ranges import ObserverLike
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class LoadSettings:
     config: FPQuantConfig
     saved: FPQuantConfig | None  # the checkpoint's, unless that is in full precision
@@ -29,9 +29,9 @@ class LoadSettings:
         cls, model_config: Any, given: Any, observer: ObserverLike | None, has_data: bool
     ) -> Self | None:
         """None if this load has nothing to do with FP-Quant."""
-        described = getattr(model_config, "quantization_config", None)
-        if described and described.get("quant_method") != METHOD:
-            return None  # another library's, which `load_model` refuses
+        described = _described(model_config)
+        if getattr(model_config, "quantization_config", None) and not described:
+            return None  # another library's
         saved = FPQuantConfig.from_dict(described) if described else None
         config = saved if given is None else FPQuantConfig.from_dict(given)
         if config is None:
@@ -46,8 +46,14 @@ class LoadSettings:
         self.calibrator.watch(model, _converted(model), calibration)
 
 
+def _described(model_config: Any) -> dict[str, Any] | None:
+    """The config's `quantization_config`, if that is FP-Quant's."""
+    found = getattr(model_config, "quantization_config", None)
+    return found if isinstance(found, dict) and found.get("quant_method") == METHOD else None
+
+
 def _require_readable(saved: FPQuantConfig, wanted: FPQuantConfig) -> None:
-    """Master weights can be stored in another mode. Rounded ones are what they are."""
+    """Master weights can be loaded in another mode. Rounded weights cannot."""
     field = saved.rounds_unlike(wanted)
     if sorted(saved.modules_to_not_convert) != sorted(wanted.modules_to_not_convert):
         field = "modules_to_not_convert"
@@ -67,8 +73,8 @@ class Layers:
     def __init__(self, model: Any, stored: Stored, request: LoadSettings | None) -> None:
         self._model, self._stored, self._request = model, stored, request
         self._layers: dict[str, nn.Linear] = {}
-        self.keys: set[str] = set()  # of the checkpoint, for which the plain model has no place
-        self.supplied: set[str] = set()  # of the plain model, which those stand for
+        self.keys: set[str] = set()  # stored tensors that only the converted layers have
+        self.supplied: set[str] = set()  # the plain model's weights that those replace
         if request is None:
             return
         self._layers, self._places = plan_layers(model, request.config), Places(model)
@@ -81,15 +87,14 @@ class Layers:
                 needed = () if saved.store_master_weights else saved.weight_keys
                 require_keys(saved, needed, found, f"{name}.")
                 empty = {key for key in found if not stored.outlines[f"{name}.{key}"].numel()}
-                for key in empty - set(saved.weight_keys):  # transformers' stand-ins
+                for key in empty - set(saved.weight_keys):  # transformers saves empty placeholders
                     stored.forget(f"{name}.{key}")
                 self.keys |= {f"{name}.{key}" for key in (*needed, *BUFFERS)}
                 if needed:
                     self.supplied.add(f"{name}.weight")
 
     def convert(self, names: list[str], device: torch.device | str) -> list[str]:
-        """Convert the layers whose weight has these names. Returns a name for each tensor that
-        now stands in its place."""
+        """Convert the layers that share the weight `names`, and name the resulting tensors."""
         ours = [name for name in names if name.removesuffix(".weight") in self._layers]
         if not ours or self._request is None:
             return names[:1]
@@ -135,34 +140,25 @@ def describe(model: nn.Module, model_config: Any) -> None:
     """Give `model_config` the `quantization_config` that rebuilds the model's layers."""
     layers = _converted(model)
     if not layers:
-        described = getattr(model_config, "quantization_config", None)
-        if isinstance(described, dict) and described.get("quant_method") == METHOD:
+        if _described(model_config):
             del model_config.quantization_config
         return
     (first, config), *_ = ((name, layer.config) for name, layer in layers.items())
-    ends = [
-        end for end in config.modules_to_not_convert if not any(n.endswith(end) for n in layers)
-    ]
+    skipped = config.modules_to_not_convert
+    ends = [end for end in skipped if not any(name.endswith(end) for name in layers)]
     for name, layer in model.named_modules():
         if name not in layers:
             if is_convertible(layer) and not name.endswith(tuple(ends)):
                 ends.append(name)
-        elif (
-            dataclasses.replace(
-                layers[name].config, modules_to_not_convert=config.modules_to_not_convert
-            )
-            != config
-        ):
+        elif replace(layers[name].config, modules_to_not_convert=skipped) != config:
             raise UnsupportedError(
                 f"{name} and {first} have different FPQuantConfigs, and a checkpoint has one"
             )
-    described = dataclasses.replace(config, modules_to_not_convert=ends).to_dict()
-    model_config.quantization_config = described
+    model_config.quantization_config = replace(config, modules_to_not_convert=ends).to_dict()
 
 
 def state_keys(empty: Any) -> Set[str]:
-    """Of the model that loading makes from this empty one."""
-    described = getattr(empty.config, "quantization_config", None)
-    if isinstance(described, dict) and described.get("quant_method") == METHOD:
+    """The state dict's keys once `load_model` has filled this empty model."""
+    if described := _described(empty.config):
         to_fp_quant(empty, described)
     return empty.state_dict().keys()  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from itertools import pairwise
 from typing import Any
 
 import psutil
@@ -9,11 +10,9 @@ import psutil
 from dsquant.config import read_config
 from dsquant.errors import ConfigError
 
-_FLAGS = ("--config_file", "--config-file")
-
 
 def block() -> Any:
-    """The launcher tells its ranks that section's keys, but neither their values nor the file."""
+    """The launcher passes on only that section's keys, so its command line must give the file."""
     keys = os.environ.get("ACCELERATE_CONFIG_DS_FIELDS", "").split(",")
     return _read_from_launcher() if "dsquant" in keys else None
 
@@ -22,12 +21,11 @@ def block() -> Any:
 def _read_from_launcher() -> Any:
     from accelerate.commands.config.config_args import default_config_file
 
-    command = psutil.Process(os.getppid()).cmdline()
-    words = [part for word in command for part in word.split("=", 1)]
+    launcher = psutil.Process(os.getppid())
+    words = [part for word in launcher.cmdline() for part in word.split("=", 1)]
     if any("accelerate" in word for word in words[:3]):
-        flag = next((at for at, word in enumerate(words) if word in _FLAGS), None)
-        path = default_config_file if flag is None else words[flag + 1]
-        path = os.path.join(psutil.Process(os.getppid()).cwd(), path)
+        paths = (b for a, b in pairwise(words) if a in ("--config_file", "--config-file"))
+        path = os.path.join(launcher.cwd(), next(paths, default_config_file))
         launched = read_config(path, yaml_by_default=True)
         if "dsquant" in (section := launched.get("deepspeed_config") or {}):
             return section["dsquant"]

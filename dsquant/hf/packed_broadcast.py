@@ -1,10 +1,7 @@
-"""Packed weights under accelerate's `cpu_ram_efficient_loading`, where rank 0 sends the model.
+"""Packed weights under accelerate's `cpu_ram_efficient_loading`, where rank 0 sends the model."""
 
-accelerate has the other ranks receive into floats while rank 0 scatters packed bytes, which hangs
-or leaves them garbage. So we send the packed weights, and accelerate the rest.
-"""
-
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,30 +13,28 @@ from dsquant.tensors import QuantizedWeight
 
 
 def load_full_state_dict(original: Callable[..., Any], _: None, args: Any, kwargs: Any) -> Any:
-    """Wraps accelerate's `fsdp2_load_full_state_dict`."""
+    """Wraps `fsdp2_load_full_state_dict`, whose other ranks would receive packed bytes as floats.
 
-    def load(
-        accelerator: Any, model: Any, full_sd: Mapping[str, Any], cpu_offload: bool = False
-    ) -> Any:
-        received = {}
-        for name, empty in model.state_dict().items():
-            if isinstance(local(empty), QuantizedWeight):
-                whole = full_sd[name] if accelerator.is_main_process else None
-                shard = _from_rank_0(whole, empty, accelerator.device)
-                offloaded = cpu_offload and isinstance(shard, DTensor)
-                received[name] = shard.cpu() if offloaded else shard
+    Packed weights are sent here and hidden from accelerate, which sends the rest.
+    """
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    accelerator, model, received = given["accelerator"], given["model"], {}
+    for name, empty in model.state_dict().items():
+        if isinstance(local(empty), QuantizedWeight):
+            whole = given["full_sd"][name] if accelerator.is_main_process else None
+            shard = _from_rank_0(whole, empty, accelerator.device)
+            offloaded = given.get("cpu_offload") and isinstance(shard, DTensor)
+            received[name] = shard.cpu() if offloaded else shard
 
-        def hide(module: Any, state: dict[str, Any], *_: Any) -> None:
-            for name in received:
-                del state[name]
+    def hide(module: Any, state: dict[str, Any], *_: Any) -> None:
+        for name in received:
+            del state[name]
 
-        with (
-            model.register_state_dict_post_hook(hide),
-            model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(received)),
-        ):
-            return original(*args, **kwargs)
-
-    return load(*args, **kwargs)
+    with (
+        model.register_state_dict_post_hook(hide),
+        model.register_load_state_dict_pre_hook(lambda _, state, *__: state.update(received)),
+    ):
+        return original(*args, **kwargs)
 
 
 def _from_rank_0(whole: Any, empty: Any, device: torch.device) -> torch.Tensor:

@@ -1,7 +1,7 @@
-"""Documents to one stream of tokens, in memory that follows the tokens.
+"""Tokenizing documents into one stream, in memory proportional to the number of tokens.
 
-A tokenizer takes some 170 bytes for each character of a call. So a long document goes through it in
-overlapping windows, which are joined where both give the same tokens. The result is one call's.
+A tokenizer call takes about 170 bytes per character. So a long document is tokenized in overlapping
+windows, which are joined where both give the same tokens. The result equals that of a single call.
 """
 
 import array
@@ -13,7 +13,7 @@ import torch
 
 _DOCUMENTS_PER_CALL = 1000
 _WINDOW = 2**18  # characters in one call
-_OVERLAP = 4096  # a quarter at each end is disturbed by the cut, and the rest must agree
+_OVERLAP = 4096  # the cut may change the tokens in its outer quarters; the middle must agree
 
 
 def token_stream(tokenizer: Any, documents: Sequence[str]) -> torch.Tensor:
@@ -45,21 +45,21 @@ def _batches(documents: Sequence[str]) -> Iterator[list[str]]:
 
 
 class _Window:
-    """The tokens of text[start:stop], with their places in the whole text."""
+    """The tokens of text[start:stop], with their offsets in the whole text."""
 
     def __init__(self, tokenizer: Any, text: str, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
         self._encoding = tokenizer(text[start:stop], verbose=False).encodings[0]
         self.ids: list[int] = self._encoding.ids
         # Special tokens that the tokenizer adds lie at `start`, and so outside every seam.
-        self.places = start + np.array([first for first, _ in self._encoding.offsets], np.int64)
+        self.offsets = start + np.array([first for first, _ in self._encoding.offsets], np.int64)
 
     def between(self, low: int, high: int) -> list[int]:
         """The indices of the tokens that begin there."""
-        return np.flatnonzero((low <= self.places) & (self.places < high)).tolist()
+        return np.flatnonzero((low <= self.offsets) & (self.offsets < high)).tolist()
 
     def tokens(self, indices: list[int]) -> list[tuple[int, int]]:
-        return [(self.ids[index], self.places[index]) for index in indices]
+        return [(self.ids[index], self.offsets[index]) for index in indices]
 
     def is_one_word(self, indices: list[int]) -> bool:
         first, last = map(self._encoding.token_to_word, (indices[0], indices[-1]))
@@ -67,14 +67,14 @@ class _Window:
 
 
 def _in_windows(tokenizer: Any, text: str) -> Iterator[list[int]]:
-    # BPE's result is right wherever each two neighbours are. Other models weigh a word as a whole.
+    # BPE merges locally, so windows can be joined inside a word. Other models score whole words.
     joins_in_words = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     left, done = _Window(tokenizer, text, 0, _WINDOW), 0
     while left.stop < len(text):
         seam = left.stop - _OVERLAP * 3 // 4, left.stop - _OVERLAP // 4
-        # Starting at a token keeps the two in step through a run of one character.
+        # Start at a token boundary, or the windows would split a repeated character differently.
         before = left.between(left.stop - 2 * _OVERLAP, left.stop - _OVERLAP + 1)
-        start = int(left.places[before[-1]]) if before else left.stop - _OVERLAP
+        start = int(left.offsets[before[-1]]) if before else left.stop - _OVERLAP
         right = _Window(tokenizer, text, start, start + _WINDOW)
         ours, theirs = left.between(*seam), right.between(*seam)
         if (

@@ -14,26 +14,23 @@ def trainer_optimizer(
 ) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     """For Trainer's `optimizer_cls_and_kwargs`: the optimizer that `args` describes, quantized.
 
-    `settings` are the keys of a "dsquant" block's "optimizer". Only `float32` needs the model.
+    Args:
+        args: the `TrainingArguments`. They are read when Trainer makes its optimizer.
+        model: needed only by the setting `float32`.
+        settings: the keys of a "dsquant" block's "optimizer", such as `bits`.
     """
-    request = replace.read_block(settings, "trainer_optimizer")
-    if request.float32 and model is None:
+    block = replace.read_block(settings, "trainer_optimizer")
+    if block.float32 and model is None:
         raise ConfigError("trainer_optimizer: float32 names modules, so pass the model too")
-    return _Maker, {"args": args, "request": request, "module": model}
+    return _Factory, {"args": args, "block": block, "module": model}
 
 
-class _Maker(torch.optim.Optimizer):
-    """Trainer hands its groups only to a subclass of Optimizer. `args` are read as late as this."""
+class _Factory(torch.optim.Optimizer):
+    """Trainer passes its parameter groups only to a subclass of Optimizer."""
 
-    def __new__(
-        cls,
-        groups: list[dict[str, Any]],
-        args: TrainingArguments,
-        request: replace.OptimizerBlock,
-        module: Any,
-    ) -> Any:
+    def __new__(cls, groups: list[Any], args: TrainingArguments, block: Any, module: Any) -> Any:
         theirs, arguments = Trainer.get_optimizer_cls_and_kwargs(args, module)
         replace.require_known(theirs)
         optimizer = theirs(groups, **arguments)
-        replace.quantize(optimizer, request, module)
+        replace.quantize(optimizer, block, module)
         return optimizer

@@ -1,6 +1,7 @@
 """Tiny models of the families that store their tensors in different ways."""
 
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
@@ -49,3 +50,15 @@ def rewrite(folder, change):
     path = folder / "model.safetensors"
     tensors = {name: value.clone() for name, value in safetensors.torch.load_file(path).items()}
     safetensors.torch.save_file(change(tensors), path, {"format": "pt"})
+
+
+def save_with_tokenizer(model, folder):
+    """The tokenizer has a chat template, and the words w0 to w49."""
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{number}": number for number in range(50)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = "{% for message in messages %}w1 {{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -26,6 +27,10 @@ from tests.support import ROOT, assert_identical
 
 pytestmark = pytest.mark.slow
 
+TRAINERS_SCHEDULER = pytest.mark.skipif(
+    metadata.version("transformers") == "5.1.0",
+    reason="that Trainer starts no DeepSpeed engine unless the config has a scheduler",
+)
 AUTO = "auto"
 ADAMW = {"type": "adamw", "params": {"lr": AUTO, "betas": AUTO, "eps": AUTO, "weight_decay": AUTO}}
 WARMUP = {"warmup_max_lr": AUTO, "warmup_num_steps": AUTO, "total_num_steps": AUTO}
@@ -73,17 +78,20 @@ def trains_saves_and_resumes(folder, wrapper, *flags, **launch):
 ZERO3 = {"stage3_gather_16bit_weights_on_model_save": True, "stage3_prefetch_bucket_size": AUTO}
 
 
+@pytest.mark.transformers_versions
+@TRAINERS_SCHEDULER
 def test_trainer_with_its_own_optimizer_offloaded(ranks, tmp_path):
     flags = ("--deepspeed", ROOT / "examples/zero2_offload.json")
     saved, _ = ranks(2).run(trains_saves_and_resumes, tmp_path, "DeepSpeedEngine", *flags)
     assert saved == ["model.safetensors"]
 
 
+@pytest.mark.transformers_versions
 @pytest.mark.parametrize("lora", [(), ("--lora",)])
 def test_trainer_with_the_configs_optimizer_and_scheduler(ranks, tmp_path, lora):
     scheduler = {"type": "WarmupDecayLR", "params": WARMUP}
     config = write_config(tmp_path, 3, {"bits": 4}, ZERO3, optimizer=ADAMW, scheduler=scheduler)
-    flags = ("--deepspeed", config, *lora)
+    flags = ("--deepspeed", config, "--warmup_steps", 2, *lora)
     (saved,), _ = ranks(2).run(trains_saves_and_resumes, tmp_path, "DeepSpeedEngine", *flags)
     assert all(weight.numel() for weight in load_file(tmp_path / "whole" / saved).values())
 
@@ -104,6 +112,15 @@ def test_trainer_under_fsdp(ranks, tmp_path, version, kind, lora):
     ranks(2).run(trains_saves_and_resumes, tmp_path, version, *flags, *lora, bits=8)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.transformers_versions  # whose own flags for FSDP differ
+@pytest.mark.parametrize(("version", "kind"), [(1, "SHARDED"), (2, "FULL")])
+def test_trainer_under_the_fsdp_of_accelerate_launch(ranks, tmp_path, version, kind):
+    launch = FSDP2 | {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": str(version)}
+    launch |= {"FSDP_STATE_DICT_TYPE": f"{kind}_STATE_DICT", "FSDP_USE_ORIG_PARAMS": "true"}
+    ranks(2).run(trains_saves_and_resumes, tmp_path, version, bits=8, **launch)
+
+
 def decays_as_trainers_own(folder, stock, split, unsplit, named):
     def run(config):
         flags = ("--deepspeed", config, "--weight_decay", 5, "--save_strategy", "no")
@@ -119,6 +136,8 @@ def decays_as_trainers_own(folder, stock, split, unsplit, named):
     return [line for line in lines if "norms and biases" in line]
 
 
+@pytest.mark.transformers_versions
+@TRAINERS_SCHEDULER
 def test_the_configs_optimizer_gets_trainers_no_decay_split(ranks, tmp_path):
     configs = [
         write_config(tmp_path),
@@ -156,7 +175,15 @@ def through_trainers_seam(folder, *flags):
     return type(trainer.model_wrapped).__name__, groups
 
 
-@pytest.mark.parametrize("wrapper", ["FSDPLlamaForCausalLM", "DeepSpeedEngine"])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "FSDPLlamaForCausalLM",
+        pytest.param(
+            "DeepSpeedEngine", marks=[pytest.mark.transformers_versions, TRAINERS_SCHEDULER]
+        ),
+    ],
+)
 def test_trainer_optimizer_takes_the_training_arguments(ranks, tmp_path, wrapper):
     flags = fsdp_flags(tmp_path, version=2)
     if wrapper == "DeepSpeedEngine":  # with offload, and without a block

@@ -1,6 +1,5 @@
 """The installed versions, against the ranges in dsquant's own metadata."""
 
-import importlib
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -9,7 +8,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import dsquant
+from dsquant import hf
 from dsquant.cli.doctor.findings import Finding
+from dsquant.errors import UnsupportedError
 
 
 def requirements() -> dict[str, Requirement]:
@@ -50,5 +51,9 @@ def version(requirement: Requirement) -> Finding:
 
 def transformers_imports() -> Iterator[Finding]:
     """It checks its own dependencies as it is imported."""
-    importlib.import_module("transformers")
-    yield Finding("ok", "Hugging Face", "transformers imports")
+    try:
+        hf.require_transformers("loading a model")
+    except UnsupportedError as error:
+        yield Finding("warn", "Hugging Face", *str(error).split(". ", 1))
+    else:
+        yield Finding("ok", "Hugging Face", "transformers imports")

@@ -15,6 +15,7 @@ from dsquant.errors import ConfigError
 from dsquant.hf import empty_model, files, lora, models
 from dsquant.kernels.backends import fastest_device
 from dsquant.optim.memory import format_bytes
+from dsquant.utils.requirements import require
 
 _NONE = "none"
 
@@ -103,6 +104,7 @@ def _in_memory(options: Options) -> tuple[Any, torch.device]:
 
 
 def _partitioned(path: Path, options: Options) -> tuple[Any, torch.device]:
+    require("deepspeed", "--deepspeed_config")
     from dsquant.cli.train import deepspeed_engine
     from dsquant.deepspeed import inference_engine
     from dsquant.deepspeed.config import block, settings

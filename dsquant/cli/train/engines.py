@@ -10,6 +10,7 @@ import torch
 from dsquant.errors import ConfigError
 from dsquant.hf import lora, models
 from dsquant.hf.loading import Place
+from dsquant.utils.requirements import require
 from dsquant.weights.settings import WeightSettings
 
 _FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
@@ -97,6 +98,7 @@ def _pytorch(path: Path, options: Options) -> Engine:
 
 
 def _deepspeed(options: Options) -> Engine:
+    require("deepspeed", "dsquant train without --config")
     from dsquant.cli.train import deepspeed_engine
     from dsquant.deepspeed.config import block, settings
 

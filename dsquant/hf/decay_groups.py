@@ -1,4 +1,4 @@
-"""Trainer with an "optimizer" in the DeepSpeed config, to which it gives a single group."""
+"""Weight decay under Trainer, when the optimizer comes from the DeepSpeed config."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,11 @@ from dsquant.utils import log
 
 
 def install(integration: Any) -> None:
-    wrapt.wrap_function_wrapper(integration, "deepspeed_optim_sched", _split)
+    wrapt.wrap_function_wrapper(integration, "deepspeed_optim_sched", _with_groups)
 
 
-def _split(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+def _with_groups(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
+    """Wraps `deepspeed_optim_sched`, whose single group would decay norms and biases too."""
     optimizer, scheduler = original(*args, **kwargs)
     trainer, config = args[0], args[1].config
     if "optimizer" not in config:
@@ -38,22 +39,18 @@ def _groups(trainer: Any, config: dict[str, Any], params: list[Any]) -> list[Any
     ours, request = stock.block_to_build(config), block.read_optimizer(config)
     if not ours or not registry.check(ours).defaults["weight_decay"]:
         return params
-    if request is None:  # a second group would shut out the checkpoints that such jobs have
-        if trainer.is_world_process_zero() and not (ours.get("params") or {}).get("groups"):
-            log.announce(
-                'norms and biases have weight decay too; "dsquant": {"optimizer": {}} exempts them'
-            )
-        return params
-    if not request.no_decay_split:
+    say = log.announce if trainer.is_world_process_zero() else lambda _: None
+    # Without a block the job keeps its one group, or its checkpoints would no longer load.
+    if request is None and not (ours.get("params") or {}).get("groups"):
+        say('norms and biases have weight decay too; "dsquant": {"optimizer": {}} exempts them')
+    if request is None or not request.no_decay_split:
         return params
     names = set(trainer.get_decay_parameter_names(trainer.model))
     decayed = {param for name, param in trainer.model.named_parameters() if name in names}
-    groups: list[dict[str, Any]] = [
-        {"params": [param for param in params if param in decayed]},
-        {"params": [param for param in params if param not in decayed], "weight_decay": 0.0},
-    ]
-    if groups[1]["params"] and trainer.is_world_process_zero():
-        log.announce(
+    groups: list[dict[str, Any]] = [{"params": [param for param in params if param in decayed]}]
+    if exempt := [param for param in params if param not in decayed]:
+        groups.append({"params": exempt, "weight_decay": 0.0})
+        say(
             'the "dsquant" block takes weight decay off norms and biases; '
             '"no_decay_split": false keeps it'
         )
