@@ -20,6 +20,7 @@ FORMATS = {
     "mxfp4": ("dsquant.formats.fp4", "Fp4Packing"),
     "nvfp4": ("dsquant.formats.fp4", "Fp4Packing"),
 }
+_STACK = "dsquant.formats.stack", "StackPacking"  # experts, in any of those formats
 WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in WEIGHT_DTYPES}
 
@@ -180,7 +181,8 @@ class Packing(abc.ABC):
         try:
             fields = {key: value for key, value in described.items() if key != "version"}
             fields.update(shape=tuple(fields["shape"]), dtype=_DTYPES[fields["dtype"]])
-            return _implementation(fields["format"])(**fields)
+            kind = _imported(*_STACK) if "matrix" in fields else _implementation(fields["format"])
+            return kind(**fields)
         except (KeyError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"{name} has a description that cannot be read ({error}): {described!r}"
@@ -216,6 +218,9 @@ def device_of(parts: Parts) -> torch.device:
 def _implementation(format: object) -> type[Packing]:
     if not isinstance(format, str) or format not in FORMATS:
         raise unknown_name("format", format, FORMATS, "weights")
-    module, name = FORMATS[format]
+    return _imported(*FORMATS[format])
+
+
+def _imported(module: str, name: str) -> type[Packing]:
     implementation: type[Packing] = getattr(importlib.import_module(module), name)
     return implementation

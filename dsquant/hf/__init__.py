@@ -13,6 +13,8 @@ def require_transformers(feature: str, oldest: str = "5.1") -> None:
 def install_import_hooks() -> None:
     """Patch accelerate and Trainer if the program ever imports them."""
     wrapt.register_post_import_hook("dsquant.hf.accelerator:install", "accelerate")
+    wrapt.register_post_import_hook("dsquant.hf.experts:register", "transformers.integrations.moe")
+    wrapt.register_post_import_hook("dsquant.hf.experts:join_peft", "peft.tuners.lora.layer")
     wrapt.register_post_import_hook(
         "dsquant.hf.decay_groups:install", "transformers.integrations.deepspeed"
     )

@@ -11,6 +11,7 @@ from torch import nn
 from dsquant.config import matching
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.formats.packing import WEIGHT_DTYPES, Packing
+from dsquant.formats.stack import StackPacking
 from dsquant.hf import empty_model, fp_quant
 from dsquant.hf.files import Files, checksum, locate
 from dsquant.hf.stored import Stored, may_be_missing, may_be_unused
@@ -19,7 +20,7 @@ from dsquant.utils.heap import large_blocks_mapped
 from dsquant.utils.log import announce
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import replace_weight
-from dsquant.weights.quantize import plan_weights, quantize_chosen
+from dsquant.weights.quantize import plan_weights, quantize_chosen, quantize_experts
 from dsquant.weights.ranges import ObserverLike, RangeChooser
 from dsquant.weights.selection import Patterns, announce_out_of_reach, candidates
 from dsquant.weights.slots import Slot, layer_name
@@ -36,6 +37,7 @@ def load_model(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
+    experts: bool | None = None,
     observer: ObserverLike | None = None,
     calibration: Iterable[Any] | None = None,
     quantization_config: Any = None,
@@ -67,6 +69,7 @@ def load_model(
     folder = locate(name_or_folder, revision)
     config, files = empty_model.read_config(folder), Files(folder)
     config.name_or_path = os.fspath(name_or_folder)  # which peft records; not the cache's folder
+    options |= {} if experts is None else {"experts": experts}
     request = _Request(format, group_size, _listed(include), _listed(exclude), options)
     fp4 = fp_quant.LoadSettings.of(config, quantization_config, observer, calibration is not None)
     chooses_ranges = observer is not None or calibration is not None
@@ -235,6 +238,8 @@ class _Loading:
                     f"{name} was saved as {packed.format}, so it cannot be excluded. Load the "
                     "unquantized model."
                 )
+        if request.options.get("experts") is False and StackPacking in map(type, saved.values()):
+            raise ConfigError("experts=False needs the unquantized model: these are packed")
         group_size = request.group_size
         if group_size is None:  # the format's own might not fit this model
             alike = (packing for packing in saved.values() if packing.format == format)
@@ -264,6 +269,9 @@ class _Loading:
     def _read(
         self, source: str, names: list[str], device: torch.device | str, choose: RangeChooser
     ) -> torch.Tensor:
+        if isinstance(stack := self.packings.get(source), StackPacking):
+            matrices = (matrix.to(device) for matrix in self._stored.experts(source))
+            return quantize_experts(source, matrices, stack, choose)
         tensor, wanted = self._stored[source].to(device), self._tensor(source).dtype
         if isinstance(tensor, QuantizedWeight):
             return tensor.to(wanted)

@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +12,8 @@ import torch
 
 from dsquant import config
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
+from dsquant.utils.log import announce
+from dsquant.weights.layers import packed_slots
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -33,19 +35,34 @@ def read_settings(values: Any, where: str) -> LoraSettings:
     return config.parse(LoraSettings, values, where)
 
 
-def add_adapters(model: Any, settings: LoraSettings) -> torch.nn.Module:
-    """Freeze the model, and give it adapters that start as no change."""
-    peft, names = _peft(), [f".{name}" for name, _ in model.named_modules()]
-    for target in settings.targets or ():  # peft is content if any one of them matches
-        if not any(name.endswith(f".{target}") for name in names):
-            ends = {name.rpartition(".")[2] for name in names}
+def add_adapters(
+    model: Any, settings: LoraSettings, stacks: Iterable[str] | None = None
+) -> torch.nn.Module:
+    """Freeze the model, and give it adapters that start as no change.
+
+    `stacks` names the stacked experts that can be targets; by default those that are quantized.
+    """
+    peft, targets = _peft(), settings.targets
+    if stacks is None:
+        stacks = [name for name, slot in packed_slots(model).items() if slot.is_stack]
+    modules, stacks = [name for name, _ in model.named_modules()], list(stacks)
+    for target in targets or ():  # peft is content if any one of them matches
+        if not _named(target, modules + stacks):
+            ends = {name.rpartition(".")[2] for name in modules + stacks}
             raise config.unknown_name("layer", target, ends, "lora.targets")
+    if targets:
+        stacks = [name for target in targets for name in _named(target, stacks)]
+        targets = [target for target in targets if _named(target, modules)]
+    elif stacks and settings.dropout:
+        announce("the experts get no adapters, since peft has no lora.dropout for them")
+        stacks = []
     lora = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
-        target_modules=settings.targets or "all-linear",
+        target_modules="all-linear" if targets is None else targets,
+        target_parameters=stacks or None,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft sets for each layer
@@ -54,6 +71,10 @@ def add_adapters(model: Any, settings: LoraSettings) -> torch.nn.Module:
         except ValueError as error:
             raise ConfigError(f"lora: {error}") from error
     return adapted
+
+
+def _named(target: str, names: list[str]) -> list[str]:
+    return [name for name in names if f".{name}".endswith(f".{target}")]
 
 
 def save_adapters(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

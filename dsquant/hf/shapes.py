@@ -60,7 +60,8 @@ def read(source: str, lora_rank: int) -> Outline:
         try:
             if not is_causal:
                 raise UnsupportedError(f"{kind} is not a causal language model")
-            lora.add_adapters(model, lora.LoraSettings(rank=lora_rank))
+            stacks = [name for name, slot in select_weights(model).items() if slot.is_stack]
+            lora.add_adapters(model, lora.LoraSettings(rank=lora_rank), stacks)
         except DSQuantError as error:
             return Outline(kind, is_causal, weights, [], str(error))
     adapters = _weights(model, [param for param in model.parameters() if param.requires_grad])

@@ -11,6 +11,7 @@ from transformers import conversion_mapping, core_model_loading
 
 from dsquant.errors import CheckpointError, DSQuantError
 from dsquant.formats.packing import Packing
+from dsquant.hf.experts import keys_by_expert
 from dsquant.hf.files import Files
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
@@ -33,6 +34,7 @@ class Stored(Mapping[str, torch.Tensor]):
         self.folder, self.outlines = files.folder, dict[str, torch.Tensor]()
         self.packings: dict[str, Packing] = {}
         self._read, self._recipes = files.read, dict[str, Recipe]()
+        self._by_expert: dict[str, list[tuple[str, ...]]] = {}
         self._spare: dict[str, torch.Tensor] = {}
         for recipe in self._as_saved(files) if files.saved else self._converted(files, model):
             for name, outline in recipe(files.outlines.__getitem__).items():
@@ -44,6 +46,12 @@ class Stored(Mapping[str, torch.Tensor]):
         if name not in self._spare:  # a stored tensor may be split into several
             self._spare = self._recipes[name](self._read)
         return self._spare.pop(name)
+
+    def experts(self, name: str) -> Iterator[torch.Tensor]:
+        """The slices of a stack. Where the files hold them apart, one is read at a time."""
+        if by_expert := self._by_expert.get(name):
+            return (torch.cat([self._read(key) for key in keys]) for keys in by_expert)
+        return iter(self[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._recipes
@@ -90,6 +98,7 @@ class Stored(Mapping[str, torch.Tensor]):
             else:
                 sources.setdefault(name, []).append((key, pattern))
         for name, keys in sources.items():
+            self._by_expert[name] = keys_by_expert(by_pattern[keys[0][1]], keys)
             yield functools.partial(self._convert, model, by_pattern[keys[0][1]], name, keys)
 
     def _convert(

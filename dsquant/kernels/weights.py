@@ -45,7 +45,7 @@ def quantize(packing: Packing, values: Tensor, ranges: Any = None) -> Parts:
     parts = {name: cast.new_empty(p.shape, dtype=p.dtype) for name, p in packing.parts.items()}
     ranges = _per_group(packing, ranges, cast.device) if isinstance(ranges, tuple) else ranges
     _kernel(packing, cast.device, "quantize")(packing, cast, ranges, parts)
-    if not _kernel(packing, cast.device, "is_sound", decodes_finite)(packing, parts):
+    if not is_sound(packing, parts):
         raise ConfigError(f"the range of the values is too wide to quantize in {packing.dtype}")
     return parts
 
@@ -99,10 +99,12 @@ def dequantize(packing: Packing, parts: Parts) -> Tensor:
 def check(packing: Packing, parts: Parts, name: str) -> None:
     """For parts that were read from a file. Errors start with `name`."""
     packing.check_layout(parts, name)
-    if (device := device_of(parts)).type == "meta":
-        return
-    if not _kernel(packing, device, "is_sound", decodes_finite)(packing, parts):
+    if device_of(parts).type != "meta" and not is_sound(packing, parts):
         raise CheckpointError(f"{name} is damaged: it holds scales that no quantizer writes")
+
+
+def is_sound(packing: Packing, parts: Parts) -> bool:
+    return bool(_kernel(packing, device_of(parts), "is_sound", decodes_finite)(packing, parts))
 
 
 def decodes_finite(packing: Packing, parts: Parts) -> bool:

@@ -76,16 +76,20 @@ def product(
     return out
 
 
-def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
-    """Whether the packed kernels apply. Any other call works too, through a decoded copy."""
-    if not isinstance(weight, QuantizedWeight):
-        return False
+def require_frozen(weight: QuantizedWeight) -> None:
     owner = weight if weight.flat_parameter is None else weight.flat_parameter
     if owner.requires_grad and torch.is_grad_enabled():
         raise UnsupportedError(
             f"{weight!r} requires a gradient, but quantized weights are frozen. Exclude its layer "
             "from quantization, or call dsquant.dequantize_weights(model)."
         )
+
+
+def _is_packed_case(weight: Any, *others: torch.Tensor | None) -> bool:
+    """Whether the packed kernels apply. Any other call works too, through a decoded copy."""
+    if not isinstance(weight, QuantizedWeight):
+        return False
+    require_frozen(weight)
     if weight.dim() != 2 or not weight.is_whole:
         return False
     if traced.is_traced(weight.parts):

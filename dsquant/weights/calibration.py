@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,12 +12,16 @@ from torch import nn
 
 from dsquant.errors import ConfigError
 from dsquant.utils import ranks
+from dsquant.weights import experts
 from dsquant.weights.slots import Slot
 
 See = Callable[[str, torch.Tensor], None]
+_Key = tuple[int, int]  # a parameter's id, and an expert's index
 
 # Added to each input, as a share of the median: one that is zero here may not be on other data.
 _FLOOR = 0.01
+# An expert may see a token or two, so its inputs also count this many on which all are equal.
+_EVEN_TOKENS = 8
 
 
 def input_importance(
@@ -26,23 +31,25 @@ def input_importance(
 
     A batch is the model's one argument, a tuple of arguments or a dict of keywords. Tied slots
     share a result. There is none for an embedding's weight, nor for one that no rank ran.
+    Each expert of a stack has its own, under its `expert_name`.
     """
     embeddings = (part for part in model.modules() if isinstance(part, nn.Embedding))
-    looked_up = {_key(Slot(part)) for part in embeddings}
-    measured = {name: slot for name, slot in slots.items() if _key(slot) not in looked_up}
+    looked_up = {id(Slot(part).parameter) for part in embeddings}
+    measured = {name: slot for name, slot in slots.items() if id(slot.parameter) not in looked_up}
     sums = _Sums(measured)
     watch_inputs(
         model, {name: slot.module for name, slot in measured.items()}, calibration, sums.add
     )
-    totals, importance = sums.on_all_ranks(device_of(model)), {}
-    for name, slot in measured.items():
-        total = totals[_key(slot)]
+    importance = {}
+    for name, slot, total in sums.on_all_ranks(device_of(model)):
         if not total.isfinite().all():
             raise ConfigError(f"calibration gives {name} an input that is not finite")
         if total[:-1].any():
             squares = (total[:-1] / total[-1]).float()
+            if slot.is_stack:
+                squares += squares.mean() * _EVEN_TOKENS / total[-1].item()
             squares += _FLOOR * squares[squares > 0].median()
-            importance[name] = squares.unsqueeze(1 - slot.input_dim)
+            importance[name] = squares[:, None] if slot.input_dim == 0 else squares[None]
     return importance
 
 
@@ -52,33 +59,36 @@ def device_of(model: nn.Module) -> torch.device:
     return next(on_gpus, torch.device("cpu"))
 
 
-def _key(slot: Slot) -> int:
-    return id(slot.parameter)
-
-
 class _Sums:
-    """For each weight: the sum of each input's squares, followed by the number of tokens."""
+    """For each matrix: the sum of each input's squares, followed by the number of tokens."""
 
     def __init__(self, slots: Mapping[str, Slot]) -> None:
-        self._slots, self._totals = slots, {}
-        for slot in slots.values():
-            inputs = slot.parameter.shape[slot.input_dim]
-            self._totals[_key(slot)] = torch.zeros(inputs + 1, dtype=torch.float64)
+        self._matrices: dict[str, tuple[Slot, _Key]] = {}
+        self._totals: dict[_Key, torch.Tensor] = {}
+        for name, slot in slots.items():
+            shape = slot.parameter.shape
+            for index in range(shape[0] if slot.is_stack else 1):
+                key = id(slot.parameter), index
+                self._matrices[experts.expert_name(name, index) if slot.is_stack else name] = (
+                    slot,
+                    key,
+                )
+                self._totals[key] = torch.zeros(shape[slot.input_dim] + 1, dtype=torch.float64)
 
     def add(self, name: str, tokens: torch.Tensor) -> None:
-        key = _key(self._slots[name])
+        _, key = self._matrices[name]
         total = self._totals[key] = self._totals[key].to(tokens.device)
         total[:-1] += tokens.float().square().sum(0)
         total[-1] += len(tokens)
 
-    def on_all_ranks(self, near: torch.device) -> dict[int, torch.Tensor]:
+    def on_all_ranks(self, near: torch.device) -> list[tuple[str, Slot, torch.Tensor]]:
         totals = {key: total.cpu() for key, total in self._totals.items()}
-        if not totals or not dist.is_initialized():
-            return totals
-        flat = torch.cat(list(totals.values())).to(ranks.device_for(None, near))
-        dist.all_reduce(flat)
-        parts = flat.cpu().split([len(total) for total in totals.values()])
-        return dict(zip(totals, parts, strict=True))
+        if totals and dist.is_initialized():
+            flat = torch.cat(list(totals.values())).to(ranks.device_for(None, near))
+            dist.all_reduce(flat)
+            parts = flat.cpu().split([len(total) for total in totals.values()])
+            totals = dict(zip(totals, parts, strict=True))
+        return [(name, slot, totals[key]) for name, (slot, key) in self._matrices.items()]
 
 
 def watch_inputs(
@@ -111,7 +121,8 @@ class _Watcher:
                 undo.callback(setattr, module, "training", module.training)
             model.eval()
             for name, layer in self._layers.items():
-                show = functools.partial(self._show, name)
+                hook = self._show_experts if experts.stacks_of(layer) else self._show
+                show = functools.partial(hook, name)
                 undo.enter_context(layer.register_forward_pre_hook(show, with_kwargs=True))
             for batch in calibration:
                 self._forward(model, batch)
@@ -133,3 +144,12 @@ class _Watcher:
         if self._mask is not None and self._mask.shape == inputs.shape[:-1]:
             inputs = inputs[self._mask.to(inputs.device, torch.bool)]  # padding does not count
         self._see(name, inputs.reshape(-1, inputs.shape[-1]))
+
+    def _show_experts(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        hidden, chosen, *_ = inspect.signature(module.forward).bind(*args, **kwargs).args
+        if self._mask is not None and self._mask.numel() == len(hidden):
+            kept = self._mask.flatten().to(hidden.device, torch.bool)
+            hidden, chosen = hidden[kept], chosen[kept]
+        attribute = name.rpartition(".")[2]
+        for index, tokens in experts.inputs_by_expert(module, attribute, hidden, chosen):
+            self._see(experts.expert_name(name, index), tokens)

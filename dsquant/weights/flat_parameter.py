@@ -67,7 +67,7 @@ def _as_weight(module: nn.Module, attribute: str) -> torch.Tensor | None:
     if flat.numel():
         weight = QuantizedWeight(packing, packing.unflatten(flat), dtype)
         weight._is_param = True  # what nn.Parameter() does to a subclass, without its detach
-    elif is_conv1d(module):  # peft reads the layer's sizes from ds_shape, which is flat here
+    elif is_conv1d(module) or len(packing.shape) == 3:  # peft reads their sizes from ds_shape
         weight = nn.Parameter(flat.new_empty(0), requires_grad=False)
         weight.ds_shape = torch.Size(packing.shape)
     else:

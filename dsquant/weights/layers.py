@@ -10,6 +10,7 @@ from dsquant.formats.packing import Packing
 from dsquant.fsdp.dtensors import distribute_like
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
+from dsquant.weights.experts import choose_forward
 from dsquant.weights.flat_parameter import adapt_class, layout_of, to_flat_parameter
 from dsquant.weights.slots import WEIGHT, Slot, named_slots, slots_in
 
@@ -41,6 +42,8 @@ def set_weight(slot: Slot, weight: torch.Tensor) -> nn.Parameter:
     module = slot.module
     module._parameters[slot.attribute] = weight
     adapt_class(module)
+    if slot.is_stack:
+        choose_forward(module, quantized=any(packing_of(*each) for each in slots_in(module)))
     hooks = (getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values())
     if packing_of(*slot) and _pack_incoming not in hooks:
         module.register_load_state_dict_pre_hook(_pack_incoming)

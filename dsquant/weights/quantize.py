@@ -1,7 +1,8 @@
 """`quantize_weights`, and the way back."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +11,13 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.formats.packing import Packing, packing_for
+from dsquant.formats.stack import StackPacking
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
+from dsquant.tensors.weight_stacks import stack
+from dsquant.utils.log import announce
 from dsquant.weights.calibration import input_importance
+from dsquant.weights.experts import expert_name, require_understood
 from dsquant.weights.layers import holders_of, packed_slots, packing_of, replace_weight
 from dsquant.weights.ranges import ObserverLike, RangeChooser
 from dsquant.weights.selection import Patterns, announce_out_of_reach, distinct, select_weights
@@ -28,11 +33,12 @@ def quantize_weights(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
+    experts: bool | None = None,
     observer: ObserverLike | None = None,
     calibration: Iterable[Any] | None = None,
     **options: Any,
 ) -> Model:
-    """Quantize and freeze the weights of Linear, Conv1D and Embedding layers, in place.
+    """Quantize and freeze Linear, Conv1D and Embedding weights and stacked experts, in place.
 
     If anything fails, the model is left as it was.
 
@@ -43,12 +49,14 @@ def quantize_weights(
         include: globs over whole components of the layers' names. By default every layer is
             taken but embeddings and the output head; "*" takes those too.
         exclude: globs of the layers to leave alone.
+        experts: False leaves a mixture's stacked experts as they are. By default they are taken,
+            and a log line says so if they were trainable; True takes them without that line.
         observer: one of `dsquant.observers`, or its class, to choose each group's range.
         calibration: batches to run the model on, so that the ranges favour the inputs that matter.
         options: the format's own: `group_dim` and `symmetric` for the integers, and `activations`
             for FP4.
     """
-    slots, packings = plan_weights(model, format, group_size, include, exclude, **options)
+    slots, packings = plan_weights(model, format, group_size, include, exclude, experts, **options)
     choose = RangeChooser(packings.values(), observer, calibration is not None)
     if calibration is not None:
         choose.importance = input_importance(model, slots, calibration)
@@ -69,10 +77,13 @@ def plan_weights(
     group_size: int | None,
     include: Patterns,
     exclude: Patterns,
+    experts: bool | None = None,
     **options: Any,
 ) -> tuple[dict[str, Slot], dict[str, Packing]]:
     """The chosen slots, and each distinct weight's packing under its first slot's name."""
-    slots = select_weights(model, include, exclude)
+    if experts is not None and type(experts) is not bool:
+        raise ConfigError(f"experts={experts!r}: should be true or false")
+    slots = select_weights(model, include, exclude, experts=experts)
     if not slots:
         raise ConfigError(
             "found no layer to quantize. Embeddings and the output head, and what is tied to "
@@ -82,6 +93,11 @@ def plan_weights(
     for name, slot in distinct(slots).items():
         _require_plain(name, slot)
         packings[name] = slot_packing(name, slot, format, group_size, **options)
+    trainable = (slot.is_stack and slot.parameter.requires_grad for slot in slots.values())
+    if experts is None and any(trainable):
+        announce(
+            "the experts are quantized too, which freezes them. To train them, pass experts=False."
+        )
     return slots, packings
 
 
@@ -124,18 +140,43 @@ def slot_packing(
             )
         if hasattr(layer, "_dequantized_weight"):
             raise ConfigError("it is an FPQuantLinear. Exclude it, or pack it with to_fp_quant.")
-        return packing_for(
-            format, shape, dtype, input_dim=slot.input_dim, group_size=group_size, **options
-        )
+        if slot.is_stack:
+            require_understood(layer)
+        return packing_along(slot.input_dim, format, shape, dtype, group_size=group_size, **options)
+
+
+def packing_along(
+    input_dim: int, format: str, shape: Sequence[int], dtype: torch.dtype, /, **options: Any
+) -> Packing:
+    """As `packing_for`, and a shape of three dimensions is a stack of experts."""
+    if len(shape) != 3:
+        return packing_for(format, shape, dtype, input_dim=input_dim, **options)
+    matrix = packing_for(format, (shape[3 - input_dim], shape[input_dim]), dtype, **options)
+    return StackPacking.create(matrix, shape[0], transposed=input_dim == 1)
 
 
 def quantize_chosen(
     name: str, values: torch.Tensor, packing: Packing, choose: RangeChooser
 ) -> QuantizedWeight:
+    if isinstance(packing, StackPacking):
+        return quantize_experts(name, values.detach(), packing, choose)
     with naming(name):
         return QuantizedWeight(
             packing, weight_kernels.quantize(packing, values, choose(name, values, packing))
         )
+
+
+def quantize_experts(
+    name: str, matrices: Iterable[torch.Tensor], packing: StackPacking, choose: RangeChooser
+) -> QuantizedWeight:
+    """`matrices` are the slices of the parameter, which need not be in memory together."""
+
+    def quantized(index: int, values: torch.Tensor) -> QuantizedWeight:
+        values = (values.T if packing.transposed else values).to(packing.dtype).contiguous()
+        return quantize_chosen(expert_name(name, index), values, packing.matrix, choose)
+
+    each = itertools.starmap(quantized, enumerate(matrices))
+    return stack(each, packing.shape[0], packing.transposed)
 
 
 @contextlib.contextmanager

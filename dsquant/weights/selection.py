@@ -8,10 +8,13 @@ from torch import nn
 from dsquant.config import matching
 from dsquant.errors import UnsupportedError
 from dsquant.utils.log import announce
+from dsquant.weights.experts import stacks_of
 from dsquant.weights.flat_parameter import layout_of
 from dsquant.weights.slots import Slot, is_conv1d
 
 Patterns = str | Iterable[str] | None
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # beside the experts, in every family
 
 
 def select_weights(
@@ -19,19 +22,21 @@ def select_weights(
     include: Patterns = None,
     exclude: Patterns = None,
     *,
+    experts: bool | None = None,
     frozen_only: bool = False,
 ) -> dict[str, Slot]:
     """The slots that the patterns choose, and every slot that is tied to one of them.
 
     A pattern is a glob over whole components of a dotted name. Without `include`, the choice is
-    every Linear and Conv1D but the output head. Excluding one side of a tie excludes both.
+    all but embeddings and the output head. Excluding one side of a tie excludes both. Routers are
+    never taken, except that `experts=False` knows nothing of mixtures.
     """
-    slots = dict(candidates(model))
+    slots = {n: slot for n, slot in candidates(model) if experts is not False or not slot.is_stack}
     if include is None:
         chosen, spared = set(slots), _embeddings_and_heads(model, slots)
     else:
         chosen, spared = matching(slots, include, "include"), set()
-    spared |= matching(slots, exclude or (), "exclude")
+    spared |= matching(slots, exclude or (), "exclude") | _routers(slots)
 
     def weights(names: Iterable[str]) -> set[object]:
         return {_identity(slots[name]) for name in names}
@@ -72,10 +77,20 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, Slot]]:
         known = isinstance(module, nn.Linear | nn.Embedding) or is_conv1d(module)
         if known and module not in adapters:
             yield name, Slot(module)
+        for attribute in stacks_of(module):
+            yield f"{name}.{attribute}".lstrip("."), Slot(module, attribute)
+
+
+def _routers(slots: Mapping[str, Slot]) -> set[str]:
+    """A rounded router would send tokens to other experts, and it is too small to save much."""
+    paths = {name: f".{name}.".replace(".base_layer", "") for name in slots}  # as without peft
+    blocks = {paths[name].rsplit(".", 3)[0] for name, slot in slots.items() if slot.is_stack}
+    routers = tuple(f"{block}.{router}." for block in blocks for router in _ROUTERS)
+    return {name for name, path in paths.items() if path.startswith(routers)}
 
 
 def announce_out_of_reach(model: nn.Module) -> None:
-    """Say so if most of the model is in no layer that can be quantized, as stacked experts are."""
+    """Say so if most of the model is in no layer that can be quantized."""
     reached = {id(slot.parameter) for _, slot in candidates(model)}
     sizes, others = {}, []
     for name, weight in model.named_parameters():
@@ -89,7 +104,7 @@ def announce_out_of_reach(model: nn.Module) -> None:
         largest = max(others, key=sizes.__getitem__)
         announce(
             f"{share:.0%} of the model stays unquantized, such as {largest}: only Linear, Conv1D "
-            "and Embedding layers can be quantized"
+            "and Embedding layers, and the experts of transformers' registry, can be quantized"
         )
 
 

@@ -26,6 +26,7 @@ class WeightSettings(BaseModel):
     group_size: Steps | None = None
     include: str | list[str] | None = None
     exclude: str | list[str] | None = None
+    experts: bool | None = None
     observer: Literal["minmax", "mse"] | None = None
 
     def arguments(self) -> dict[str, Any]:

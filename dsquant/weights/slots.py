@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from dsquant.weights.experts import stacks_of
+
 WEIGHT = "weight"
 
 
@@ -21,8 +23,15 @@ class Slot(NamedTuple):
         return next((value for key, value in registered if key == self.attribute), None)
 
     @property
+    def is_stack(self) -> bool:
+        """Whether this is one projection of all the experts of a mixture."""
+        return self.attribute in stacks_of(self.module)
+
+    @property
     def input_dim(self) -> int:
         """The dimension of the weight that a product sums over."""
+        if self.is_stack:
+            return 1 if self.module.is_transposed else 2
         return 0 if is_conv1d(self.module) else 1
 
     def parameter_name(self, name: str) -> str:

@@ -159,10 +159,8 @@ def test_without_strict_a_spare_tensor_is_only_announced(folder, caplog):
     assert "holds extra" in caplog.text
 
 
-def test_unquantized_experts_are_announced_and_a_missing_one_is_named(tmp_path, caplog):
+def test_a_missing_expert_is_named(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
-    load_model(tmp_path)
-    assert "stays unquantized, such as model.layers.0.mlp.experts.gate_up_proj" in caplog.text
     rewrite(tmp_path, lambda old: {key: old[key] for key in old if "experts.3.w1" not in key})
     with pytest.raises(DSQuantError, match="experts.gate_up_proj"):
         load_model(tmp_path)

@@ -9,11 +9,12 @@ import torch
 
 from dsquant.cli.plan.setups import SetUp
 from dsquant.formats.integers import DEFAULT_GROUP_SIZE
-from dsquant.formats.packing import Packing, packing_for
+from dsquant.formats.packing import Packing
 from dsquant.hf.shapes import Outline, Weight
 from dsquant.kernels.rules import Moment
 from dsquant.optim.build import registry
 from dsquant.optim.state.placement import Placement, place
+from dsquant.weights.quantize import packing_along
 
 BF16, FP32 = torch.bfloat16.itemsize, torch.float32.itemsize
 ACCUMULATION_STEPS = 4
@@ -61,7 +62,7 @@ class Job(NamedTuple):
         size = self.group_size(setup)
 
         def packing(shape: tuple[int, ...], dim: int) -> Packing:
-            return packing_for(format, shape, torch.bfloat16, input_dim=dim, group_size=size)
+            return packing_along(dim, format, shape, torch.bfloat16, group_size=size)
 
         return [
             (weight, None if weight.input_dim is None else packing(weight.shape, weight.input_dim))

@@ -90,7 +90,7 @@ def spread(tokens: torch.Tensor, count: int, length: int) -> list[torch.Tensor]:
 
 def _settings(options: Options) -> WeightSettings:
     values = read_config(options.config, yaml_by_default=True) if options.config else {}
-    given = {key: getattr(options, key) for key in WeightSettings.model_fields}
+    given = {key: getattr(options, key, None) for key in WeightSettings.model_fields}
     values |= {key: value for key, value in given.items() if value is not None}
     return read_weight_settings(values, str(options.config or "the arguments"))
 

@@ -73,11 +73,11 @@ def newest(run: RunFolder, identity: Identity, set_by: Mapping[str, str]) -> tup
     return folder, step
 
 
-def has_deepspeed_codes(run: RunFolder) -> bool:
-    """Whether the newest checkpoint was trained on INT8 weights with `deepspeed_codes`."""
+def weight_settings(run: RunFolder) -> dict[str, Any]:
+    """How the frozen weights of the newest checkpoint were quantized."""
     manifest = ranks.on_first_rank(lambda: _read_manifest(run.newest_checkpoint()[0]))
     weights = manifest.settings.get("weights")
-    return isinstance(weights, dict) and weights.get("deepspeed_codes") is True
+    return weights if isinstance(weights, dict) else {}
 
 
 def _damaged(problem: str, folder: Path) -> CheckpointError:
@@ -101,8 +101,10 @@ def _upgraded(manifest: _Manifest) -> _Manifest:
     """A run that does not state one of these settings is older than the choice."""
     manifest.settings.setdefault("optimizer.params.amsgrad", False)
     weights = manifest.settings.get("weights")
-    if isinstance(weights, dict) and weights.get("format") == "int8":
-        weights.setdefault("deepspeed_codes", True)
+    if isinstance(weights, dict):
+        weights.setdefault("experts", False)
+        if weights.get("format") == "int8":
+            weights.setdefault("deepspeed_codes", True)
     return manifest
 
 

@@ -110,11 +110,15 @@ def _deepspeed(options: Options) -> Engine:
         auto_lr=_FINE_TUNING_LR if options.model else _FROM_SCRATCH_LR,
         steps=options.steps,
     )
+    # The recipe quantizes as it loads, and on a resume that may be less than the engine would.
+    weights, ours = block.read_weights(config), dict(config.get("dsquant", {}))
+    if ours.pop("weights", None) is not None:
+        config = config | {"dsquant": ours}
     return Engine(
         "DeepSpeed",
         deepspeed_engine.start_ranks,
         lambda model: deepspeed_engine.DeepSpeedTrainer(model, config),
         lora.read_settings(config["lora"], f"{path}: lora") if "lora" in config else None,
-        block.read_weights(config),
+        weights,
         lambda: deepspeed_engine.destination(config),
     )

@@ -49,7 +49,7 @@ def _set_up(
 ) -> "Run":
     torch.manual_seed(options.seed)
     length = options.sequence_length
-    engine = _with_codes_stated(engine, folder if options.resume else None)
+    engine = _with_defaults_stated(engine, folder if options.resume else None)
     base = frozen.Base(engine) if engine.lora else None
     if base:
         model = base.with_adapters(options.model, length)
@@ -72,12 +72,14 @@ def _set_up(
     return Run(options, trainer, corpus, folder, identity, model.module if base else None)
 
 
-def _with_codes_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
-    """A resume quantizes the frozen weights again, and must choose the INT8 codes that it had."""
-    weights = engine.weights
-    if not weights or weights.format != "int8" or "deepspeed_codes" in weights.model_dump():
+def _with_defaults_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
+    """A resume quantizes the frozen weights again, and must do so with the defaults that it had."""
+    if not (weights := engine.weights):
         return engine
-    stated = {"deepspeed_codes": resumed is not None and checkpoints.has_deepspeed_codes(resumed)}
+    defaults = {"experts": True} | ({"deepspeed_codes": False} if weights.format == "int8" else {})
+    saved = checkpoints.weight_settings(resumed) if resumed else {}
+    stated = {key: saved.get(key, value) for key, value in defaults.items()}
+    stated |= weights.model_dump(exclude_none=True)
     return engine._replace(weights=weights.model_copy(update=stated))
 
 

@@ -16,6 +16,7 @@ from dsquant.deepspeed.patching import Method, route
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import CheckpointError
 from dsquant.formats.packing import Packing
+from dsquant.formats.stack import StackPacking
 from dsquant.kernels import weights as weight_kernels
 from dsquant.utils.ranks import failing_together
 
@@ -96,6 +97,13 @@ def _check_packings(
     saved = {name: Packing.from_dict(fields, name) for name, fields in described.items()}
     live, fragments = _packings(engine), checkpoint.get(FROZEN_PARAM_FRAGMENTS) or {}
     params = dict(engine.module.named_parameters(remove_duplicate=False))
+    stacks = [name for name, packing in live.items() if isinstance(packing, StackPacking)]
+    if saved and stacks and saved.keys().isdisjoint(stacks):  # even if frozen weights are left out
+        raise CheckpointError(
+            f"{stacks[0]} is quantized, and the checkpoint's job left its experts unquantized. To "
+            'resume it, give "experts": false in dsquant.weights, or experts=False to load_model '
+            "or quantize_weights"
+        )
     for name in sorted((saved.keys() | live.keys()) & params.keys()):
         stored = fragments.get(name, checkpoint["module"].get(name))
         if stored is None or not stored.numel():

@@ -38,7 +38,9 @@ def has_packed(model: nn.Module) -> bool:
 def choose(model: nn.Module, config: Mapping[str, Any], trains: bool) -> Choice:
     """The layers that the config has yet to quantize. Without an optimizer, all count as frozen."""
     if settings := block.read_weights(config):
-        layers = select_weights(model, settings.include, settings.exclude, frozen_only=trains)
+        layers = select_weights(
+            model, settings.include, settings.exclude, experts=settings.experts, frozen_only=trains
+        )
         if not layers and not has_packed(model):
             raise ConfigError(
                 "dsquant.weights: found no frozen layer to quantize. Freeze the weights that are "
@@ -55,7 +57,7 @@ def choose_by_substring(
     model: nn.Module, by_key: Mapping[str, WeightSettings], trains: bool
 ) -> Choice:
     """DeepSpeed's rule. Its own quantized layers, whose weights are flat, are passed over."""
-    chosen, layers = {}, select_weights(model, "*", frozen_only=trains)
+    chosen, layers = {}, select_weights(model, "*", experts=False, frozen_only=trains)
     for key in by_key:
         if not any(key in name for name in layers):
             log.announce(f"weight_quantization: no frozen layer's name contains {key!r}")
