@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dsquant import deepspeed_import, hf, moved, observers  # noqa: F401
+from dsquant import hf, moved, observers  # noqa: F401
 from dsquant.errors import DSQuantError
+from dsquant.import_hooks import deepspeed as _deepspeed_hooks
 from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion
 from dsquant.optim.groups import parameter_groups
 from dsquant.optim.memory import memory_report
@@ -48,7 +49,7 @@ _NEEDS_TRANSFORMERS = {
 }
 
 hf.install_import_hooks()
-deepspeed_import.join_when_imported()
+_deepspeed_hooks.install()
 
 
 def __getattr__(name: str) -> Any:

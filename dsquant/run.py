@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dsquant.errors import ConfigError
 from dsquant.hf import accelerator
+from dsquant.import_hooks.deepspeed import Method, wrap
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import replace
 
@@ -35,20 +36,23 @@ class _Watch:
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(self._before_step)
-        # Every engine is to be seen, also one whose config does not ask for dsquant.
-        wrapt.register_post_import_hook(lambda _: import_module("dsquant.deepspeed"), "deepspeed")
-        wrapt.register_post_import_hook(
-            lambda module: module.hooks.before_each_engine(self._before_engine), "dsquant.deepspeed"
-        )
+        wrapt.register_post_import_hook(self._watch_engines, "deepspeed")
         if bits := self.bits:
             wrapt.register_post_import_hook(
                 lambda module: accelerator.quantize_every_optimizer(module, bits), "accelerate"
             )
 
-    def _before_engine(self, engine: Any) -> None:
-        if self.bits and engine.optimizer_name():
-            engine.config = replace.with_bits(engine.config, self.bits)
-        self.took_part |= "dsquant" in engine.config
+    def _watch_engines(self, deepspeed: Any) -> None:
+        import_module("dsquant.deepspeed")
+        wrap(deepspeed.DeepSpeedEngine, "__init__", self._make_engine)
+
+    def _make_engine(self, original: Method, *args: Any, **kwargs: Any) -> None:
+        parsed = kwargs["config_class"]
+        config = parsed._param_dict
+        if self.bits and parsed.optimizer_name:
+            config = kwargs["config"] = replace.with_bits(config, self.bits)
+        self.took_part |= "dsquant" in config
+        original(*args, **kwargs)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         self.took_part |= isinstance(optimizer, QuantizedOptimizer)

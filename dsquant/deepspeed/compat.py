@@ -1,104 +1,50 @@
-"""Every use of a DeepSpeed name that is not public. The tests reach each on a real engine."""
+"""All that differs between the supported versions of DeepSpeed.
 
-from collections.abc import Callable, Iterator
-from pathlib import Path
+"Old" is before 0.20.3. Each workaround also does no harm in a release that has the fault fixed.
+"""
+
+import contextlib
+import fcntl
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import deepspeed
-import torch
-from deepspeed import git_version_info
-from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.fp16 import loss_scaler
-from deepspeed.runtime.zero.config import ZeroStageEnum
-from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
-from deepspeed.utils import bwc
-from deepspeed.utils.tensor_fragment import fragment_address
+from packaging.version import Version
 
-from dsquant.deepspeed.patching import route
+from dsquant.deepspeed.patching import overriding
+from dsquant.errors import UnsupportedError
 
-# The engine's methods that hooks.py and checkpoints.py wrap, by what they do.
-METHODS = {
-    "check": "_do_sanity_check",
-    "knows_name": "_is_supported_optimizer",
-    "build_by_name": "_configure_basic_optimizer",
-    "set_up": "_configure_optimizer",
-    "load": "load_checkpoint",
-    "save": "save_checkpoint",
-    "zero_file_names": "_get_all_zero_checkpoint_names",
-    "copies_swap_folder": "zero_nvme_offload_optimizer",
-}
+OLDEST, NEWEST = "0.18.4", "0.20.3"  # tested, as is 0.19.6
 
 
-def wrap(role: str, wrapper: Callable[..., Any]) -> None:
-    """Route an engine method through wrapper(original, engine, *args, **kwargs)."""
-    route(DeepSpeedEngine, METHODS[role], wrapper)
+def is_before(version: str) -> bool:
+    return Version(deepspeed.__version__).release < Version(version).release
 
 
-def wrap_config_readers(read: Callable[..., Any], parse: Callable[..., Any]) -> None:
-    """`initialize` reads a path through the first, and `zero.Init` through the second."""
-    route(deepspeed, "load_ds_config", read)
-    route(deepspeed.DeepSpeedConfig, "__init__", parse)
+def is_old() -> bool:
+    return is_before("0.20.3")
 
 
-def parsed_config(engine: Any) -> Any:
-    return engine._config
+def require_recent_version() -> None:
+    if is_before(OLDEST):
+        raise UnsupportedError(
+            f"dsquant needs DeepSpeed {OLDEST} or newer, and {deepspeed.__version__} is installed. "
+            f"Run: pip install 'deepspeed>={OLDEST}'"
+        )
 
 
-def vouch_for(engine: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Spare the user the two flags that DeepSpeed asks of an optimizer that it does not know."""
-    engine._config.zero_force_ds_cpu_optimizer = False
-    if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
-        ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
-
-
-def model_parallel_size(mpu: Any) -> int:
-    if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses, whose ranks hold whole replicas
-        return 1
-    tensor = bwc.bwc_tensor_model_parallel_world_size(mpu)
-    return int(tensor * bwc.bwc_pipeline_parallel_world_size(mpu))
-
-
-def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor, torch.Size]]:
-    """The tensors that the optimizer will step, each with its group's number and its shape.
-
-    A tensor that is on NVMe is empty.
-    """
-    wrapper = engine.optimizer
-    if engine.zero_optimization_partition_weights():
-        for sub_group, flat in enumerate(wrapper.fp32_partitioned_groups_flat):
-            size = int(wrapper.fp16_partitioned_groups_flat_numel[sub_group])
-            yield wrapper.sub_group_to_group_id[sub_group], flat, torch.Size([size])
-    else:
-        for number, group in enumerate(wrapper.param_groups):
-            yield from ((number, p, p.shape) for p in group["params"] if _trains(engine, p))
-
-
-def _trains(engine: Any, param: torch.Tensor) -> bool:
-    return bool(param.requires_grad or engine.zero_optimization())
-
-
-def partition(engine: Any) -> tuple[int, int]:
-    """This rank's number among those that share out the state, and how many they are."""
-    if not engine.zero_optimization():
-        return 0, 1
-    group = engine.optimizer.dp_process_group
-    return deepspeed.comm.get_rank(group), deepspeed.comm.get_world_size(group)
-
-
-def keeps_state_views(wrapper: Any) -> bool:
-    return hasattr(wrapper, "_hp_optimizer_states_linked")
-
-
-def forget_state_views(wrapper: Any) -> None:
-    """Have stages 1 and 2 slice the state again, for safe_get and safe_set, after this step."""
-    if keeps_state_views(wrapper):
-        wrapper._hp_optimizer_states_linked = False
-
-
-def recover_from_failed_load(engine: Any) -> None:
-    """Stage 3 fills the groups for a load, and after an error would step and load them twice."""
-    if engine.zero_optimization_partition_weights():
-        engine.optimizer._clear_fp32_optimizer_param_groups()
+@functools.cache
+def warn_if_untested() -> None:
+    if Version(deepspeed.__version__).release > Version(NEWEST).release:
+        warnings.warn(
+            f"dsquant was tested with DeepSpeed up to {NEWEST}, and {deepspeed.__version__} is "
+            "installed. It checks the names that each feature needs, but not their behaviour.",
+            stacklevel=1,
+        )
 
 
 def skip_shared_memory_op() -> None:
@@ -106,31 +52,102 @@ def skip_shared_memory_op() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def is_installed(builder: Any) -> bool:
-    """Whether the op was compiled when DeepSpeed was installed."""
-    return bool(git_version_info.installed_ops.get(builder.name))
+def has_keep_in_fp32() -> bool:
+    return importlib.util.find_spec("deepspeed.runtime.keep_in_fp32") is not None
 
 
-def build_folder(builder: Any) -> Path:
-    from torch.utils.cpp_extension import _get_build_directory
-
-    return Path(_get_build_directory(builder.name, verbose=False))
-
-
-def is_built(builder: Any) -> bool:
-    return is_installed(builder) or (build_folder(builder) / f"{builder.name}.so").exists()
+def refusals(engine: Any) -> Iterator[str]:
+    if is_before("0.19.6") and engine.bfloat16_enabled() and not engine.zero_optimization():
+        yield (
+            f"With bf16 and without ZeRO, DeepSpeed {deepspeed.__version__} does not restore the "
+            "optimizer's state from a checkpoint. Use ZeRO stage 1, or DeepSpeed 0.19.6 or newer."
+        )
 
 
-def checkpoint_classes() -> list[type]:
-    """All that DeepSpeed's checkpoints hold beside tensors and plain values. None runs code."""
-    scalers = [loss_scaler.LossScaler, loss_scaler.DynamicLossScaler]
-    return [*scalers, ZeroStageEnum, fragment_address]
+def zero_the_padding(zero: Any) -> None:
+    """Old stage 3 leaves it uninitialized, and L2 decay would carry it into a block's scale."""
+    for param in (param for group in zero.fp16_groups for param in group) if is_old() else ():
+        if param.ds_tensor.dim():  # and not on NVMe, where our swapper clears it
+            start = deepspeed.comm.get_rank(param.ds_process_group) * param.ds_tensor.ds_numel
+            param.ds_tensor.data[max(param.ds_numel - start, 0) :] = 0
 
 
-def no_loss_scaling() -> Any:
-    return loss_scaler.LossScaler(1.0)
+def check_gradients(engine: Any) -> None:
+    """Old stage 3 skips a step whose gradients are not finite only in fp16."""
+    if is_old() and engine.zero_optimization_partition_weights() and not engine.fp16_enabled():
+        engine.optimizer.check_overflow()
 
 
-def slice_address(start: int, length: int) -> Any:
-    """Where a parameter's piece lies in a partition, as ds_to_universal reads it."""
-    return fragment_address(numel=length, start=start)
+@contextlib.contextmanager
+def loading_saved_masters(engine: Any, options: Mapping[str, Any]) -> Iterator[None]:
+    """Around `load_checkpoint`, for a load without the optimizer's state.
+
+    Old stage 3 then takes the weights of the latest tag, whichever was asked for (DeepSpeed#8499),
+    or with load_module_only keeps its own. This loads the tag's master weights, as 0.20.3 does.
+    """
+    is_whole = options["load_optimizer_states"] and not options["load_module_only"]
+    steps = engine.zero_optimization_partition_weights() and engine.basic_optimizer is not None
+    if not is_old() or is_whole or not steps or engine.zero_nvme_offload_optimizer():
+        yield
+        return
+    load_model_file, place = engine._load_checkpoint, (options["load_dir"], options["tag"])
+    load_masters = functools.cache(lambda: engine._load_zero_checkpoint(*place, False))
+
+    def without_merging(*args: Any, **kwargs: Any) -> Any:
+        return load_model_file(*args, **kwargs | {"load_optimizer_states": True})
+
+    with (
+        overriding(engine, _load_checkpoint=without_merging),
+        overriding(engine.optimizer, _restore_from_bit16_weights=load_masters),
+    ):
+        yield
+
+
+# Offload to NVMe
+
+
+def can_fast_init() -> bool:
+    """Old versions read a partition of unaligned length into a buffer that is too short."""
+    return not is_old()
+
+
+def allow_swapping_on_cpus() -> None:
+    """0.18 asserts that swap buffers are pinned, which the CPU accelerator cannot do."""
+    accelerator = deepspeed.get_accelerator()
+    if is_before("0.19.6") and accelerator.device_name() == "cpu":
+        accelerator.is_pinned = lambda tensor: True  # the op copies through a locked buffer
+
+
+def close_leaked_files(paths: set[str]) -> None:
+    """0.18's op never closes a file after a transfer, so a job would run out of descriptors."""
+    if not is_before("0.19.6"):
+        return
+    paths = set(map(os.path.realpath, paths))
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            is_the_ops = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT
+            if is_the_ops and os.readlink(f"/proc/self/fd/{descriptor}") in paths:
+                os.close(descriptor)
+
+
+class PipelinedAccess:
+    """What `safe_get_*` and `safe_set_*` call, and the old pipelined swapper lacks."""
+
+    def release_swap_buffers(self: Any, parameter: Any) -> None:
+        if read := self.swap_ops["sync_swap_in"]:
+            self.swap_buffer_manager.free(read.allocated_buffers)
+            self.swap_ops["sync_swap_in"] = None
+
+    def writeback_optimizer_state_and_gradients(
+        self: Any, parameter: Any, write_opt_state: bool, write_gradients: bool
+    ) -> None:
+        info = self._get_param_swap_info(parameter)
+        if write_opt_state:
+            self.aio_handle.async_pwrite(info.tensors[0].swap_tensor, info.tensors[0].swap_path)
+        if write_gradients and info.has_gradients():
+            info.write_unswapped_gradients(parameter.grad)
+            pieces = info.get_swap_gradient_buffers(parameter.grad)
+            for piece, path in zip(pieces, info.get_swap_gradient_paths(), strict=True):
+                self.aio_handle.async_pwrite(piece, path)
+        self.aio_handle.wait()
+        PipelinedAccess.release_swap_buffers(self, parameter)

@@ -137,12 +137,12 @@ def libaio(needs: Needs) -> Finding:
 
 def deepspeed(needs: Needs) -> Iterator[Finding]:
     """The op is looked for and never loaded, since loading may compile for minutes."""
-    from dsquant.deepspeed import compat
+    from dsquant.deepspeed import internals
     from dsquant.deepspeed.nvme import aio
 
     yield Finding("ok", "ZeRO", "DeepSpeed imports, and takes dsquant's hooks")
     builder = aio.AsyncIOBuilder()
-    if compat.is_installed(builder):
+    if internals.is_installed(builder):
         yield Finding("ok", "async_io op", "installed with DeepSpeed")
     elif not aio.is_available():
         yield Finding(needs.lack, "async_io op", "DeepSpeed cannot build it", LIBAIO_CURE)
@@ -151,10 +151,10 @@ def deepspeed(needs: Needs) -> Iterator[Finding]:
         yield Finding(
             needs.lack, "async_io op", "loading it needs ninja, which is not on PATH", cure
         )
-    elif (lock := compat.build_folder(builder) / "lock").exists():
+    elif (lock := internals.build_folder(builder) / "lock").exists():
         detail = f"a job would wait until {lock} is gone"
         yield Finding("warn", "async_io op", detail, "Unless a job is compiling it, remove that.")
-    elif compat.is_built(builder):
+    elif internals.is_built(builder):
         yield Finding("ok", "async_io op", f"compiled in {lock.parent}")
     else:
         detail = "not compiled yet; the first job that swaps takes a few minutes for that"

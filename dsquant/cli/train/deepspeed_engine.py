@@ -10,7 +10,7 @@ import torch
 
 from dsquant.checkpoint import torch_files
 from dsquant.cli.train import kept_settings
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import compat, internals
 from dsquant.deepspeed.checkpoints import checkpoint_files, pickles, save_and_load
 from dsquant.deepspeed.config import block, config_keys
 from dsquant.deepspeed.optimizer import nonfinite
@@ -127,5 +127,5 @@ class DeepSpeedTrainer:
 def _saved_config(folder: Path) -> dict[str, Any]:
     for stage_3_prefix in ("", "zero_pp_rank_0_"):
         if (path := folder / f"{stage_3_prefix}mp_rank_00_model_states.pt").exists():
-            return dict(torch_files.check(path, compat.checkpoint_classes())["ds_config"])
+            return dict(torch_files.check(path, internals.checkpoint_classes())["ds_config"])
     raise CheckpointError(f"{folder} holds no DeepSpeed checkpoint")

@@ -7,9 +7,6 @@ from typing import Any
 from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 
-# The engine's methods that write on rank 0 alone, and not through the checkpoint engine.
-RANK_ZERO_WRITES = ("_copy_recovery_script", "_write_latest_tag")
-
 
 def is_resharded(engine: Any) -> bool:
     """Whether DeepSpeed picks and merges the files by rules of its own."""

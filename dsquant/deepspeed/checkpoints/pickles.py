@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dsquant.checkpoint import torch_files
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import internals
 from dsquant.utils.ranks import failing_together
 
 _FORCE, _FORBID = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
@@ -18,7 +18,7 @@ _FORCE, _FORBID = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_ONLY_
 @contextlib.contextmanager
 def restricted(folder: Path) -> Iterator[None]:
     """On all ranks. Inside, `torch.load` builds only tensors, plain values and DeepSpeed's own."""
-    allowed = compat.checkpoint_classes()
+    allowed = internals.checkpoint_classes()
     # A refusal inside DeepSpeed would be one rank's, and leave the others waiting.
     with failing_together():
         for file in sorted(folder.rglob("*.pt"))[dist.get_rank() :: dist.get_world_size()]:

@@ -5,7 +5,6 @@ others waiting. So each rank first checks the files that it will read, and no ot
 """
 
 import contextlib
-import functools
 import inspect
 import weakref
 from collections.abc import Mapping
@@ -13,54 +12,64 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsquant.checkpoint import integrity
-from dsquant.deepspeed import compat
-from dsquant.deepspeed.checkpoints import checkpoint_files, layout_check, stamps
-from dsquant.deepspeed.nvme import copied_swap_folder, swapped_checkpoints
-from dsquant.deepspeed.nvme.optimizer_offload import swapper_of
+from dsquant.deepspeed import compat, internals, patching
+from dsquant.deepspeed.checkpoints import checkpoint_engine, checkpoint_files, layout_check, stamps
+from dsquant.deepspeed.internals import swapper_of
+from dsquant.deepspeed.nvme import copied_swap_folder
 from dsquant.deepspeed.optimizer import parking
-from dsquant.deepspeed.patching import Method
-from dsquant.deepspeed.weights import preparing
+from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import CheckpointError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.utils.ranks import failing_together, gather_objects
+from dsquant.weights.layers import packed_slots
 
 _WITH_MANIFESTS: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-@functools.cache
-def install() -> None:
-    compat.wrap("load", _load)
-    compat.wrap("save", _save)
-    compat.wrap("zero_file_names", _zero_file_names)
+PATCHES = Patches(
+    when=lambda engine: _takes_part(engine),
+    needs={
+        "Engine": "_get_rank_zero_ckpt_name _get_mp_rank_zero_checkpoint_names _get_expert_ckpt_name "
+        "_get_optimizer_ckpt_name _get_zero_param_shapes _copy_recovery_script _load_checkpoint "
+        "_load_zero_checkpoint _commit_decoupled_checkpoint checkpoint_engine param_names"
+    },
+)
 
 
 def join(engine: Any) -> None:
     """For the recipe, whose optimizer may be DeepSpeed's, and which has checksums of its own."""
+    patching.install("the engine's set-up and checkpoints")
     _WITH_MANIFESTS.add(engine)
 
 
 def _takes_part(engine: Any) -> bool:
     is_ours = isinstance(engine.basic_optimizer, QuantizedOptimizer)
-    return is_ours or engine in _WITH_MANIFESTS or preparing.has_packed(engine.module)
+    return is_ours or engine in _WITH_MANIFESTS or bool(packed_slots(engine.module))
 
 
+def _bind(original: Method, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call
+
+
+@PATCHES.wraps("Engine.save_checkpoint")
 def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed overwrites files in place, and a rank that fails leaves the others waiting."""
     parking.before_save(engine)
-    if not _takes_part(engine):
-        return original(engine, *args, **kwargs)
     if swapper := swapper_of(engine.optimizer):
         with failing_together():
             swapper.require_whole()
-    with swapped_checkpoints.files_of(engine), stamps.stamping(engine):
-        return original(engine, *args, **kwargs)
+    call = _bind(original, engine, *args, **kwargs)
+    with checkpoint_engine.files_of(engine, call.arguments), stamps.stamping(engine):
+        return original(*call.args, **call.kwargs)
 
 
+@PATCHES.wraps("Engine.load_checkpoint")
 def _load(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed copies partitions by position, without checking that they are this job's."""
     parking.before_load(engine)
-    call = inspect.signature(original).bind(engine, *args, **kwargs)
-    call.apply_defaults()
+    call = _bind(original, engine, *args, **kwargs)
     options, swapper = call.arguments, swapper_of(engine.optimizer)
-    if _takes_part(engine) and not checkpoint_files.is_resharded(engine):
+    if not checkpoint_files.is_resharded(engine):
         options["tag"] = _agree_on_tag(engine, Path(options["load_dir"]), options["tag"])
         if options["tag"] is not None:
             _agree_on_files(engine, Path(options["load_dir"], str(options["tag"])), options)
@@ -68,26 +77,33 @@ def _load(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
         with failing_together():
             swapper.require_intact()
     try:
-        with swapped_checkpoints.files_of(engine) if swapper else contextlib.nullcontext():
+        with (
+            checkpoint_engine.files_of(engine, options) if swapper else contextlib.nullcontext(),
+            compat.loading_saved_masters(engine, options),
+        ):
             path, client_state = original(*call.args, **call.kwargs)
     except CheckpointError as error:
-        compat.recover_from_failed_load(engine)
+        internals.recover_from_failed_load(engine)
         raise CheckpointError(
             f"cannot resume from {options['load_dir']} on rank {engine.global_rank}: {error}. "
             "DeepSpeed may have replaced the model's weights already, so load a checkpoint again "
             "before training."
         ) from error
+    internals.renew_state_views(engine.optimizer)
     if client_state:
         client_state.pop(stamps.KEY, None)
     return path, client_state
 
 
-def _zero_file_names(original: Method, engine: Any, load_dir: Any, tag: Any, bf16: bool) -> Any:
+@PATCHES.wraps("Engine._get_all_zero_checkpoint_names")
+def _zero_file_names(
+    original: Method, engine: Any, load_dir: Any, tag: Any, bf16_mode: bool
+) -> Any:
     """Each rank would look for every rank's file, which node-local storage does not have."""
     is_rigid = engine.loaded_checkpoint_dp_world_size == engine.seq_dp_world_size
-    if _takes_part(engine) and is_rigid and not checkpoint_files.is_resharded(engine):
-        return checkpoint_files.zero_file_names(engine, load_dir, tag, bf16)
-    return original(engine, load_dir, tag, bf16)
+    if is_rigid and not checkpoint_files.is_resharded(engine):
+        return checkpoint_files.zero_file_names(engine, load_dir, tag, bf16_mode)
+    return original(engine, load_dir, tag, bf16_mode)
 
 
 def _agree_on_tag(engine: Any, load_dir: Path, tag: Any) -> Any:
@@ -227,7 +243,7 @@ def _read(engine: Any, path: Path, per_rank: bool = False) -> Any:
     """The file's content, with its tensors left on disk."""
     _require_sound(engine, path)
     try:
-        content = swapped_checkpoints.mapped(str(path), "cpu")
+        content = checkpoint_engine.mapped(str(path), "cpu")
     except Exception as error:  # the legacy format has no checksums, and may raise anything
         raise CheckpointError(f"{path} is truncated or damaged ({error})") from error
     stamp = stamps.of(content)

@@ -8,6 +8,7 @@ from typing import Any
 import wrapt
 
 from dsquant.deepspeed.checkpoints import checkpoint_files
+from dsquant.deepspeed.patching import overriding
 from dsquant.utils.ranks import gather_objects
 
 KEY = "dsquant_save"
@@ -29,11 +30,8 @@ def stamping(engine: Any) -> Iterator[None]:
                 state_dict = {**state_dict, KEY: stamp}
             return self.__wrapped__.save(state_dict, path)
 
-    writer, engine.checkpoint_engine = engine.checkpoint_engine, Stamper(engine.checkpoint_engine)
-    try:
+    with overriding(engine, checkpoint_engine=Stamper(engine.checkpoint_engine)):
         yield
-    finally:
-        engine.checkpoint_engine = writer
 
 
 def of(content: Mapping[str, Any]) -> Mapping[str, Any]:

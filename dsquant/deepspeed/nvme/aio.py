@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import compat, internals
 from dsquant.deepspeed.nvme import swap_checksums
 from dsquant.deepspeed.nvme.swap_checksums import Checksum
 from dsquant.errors import SwapError, UnsupportedError
@@ -33,7 +33,7 @@ def is_available() -> bool:
     builder = AsyncIOBuilder()
     # DeepSpeed's probe says no when sys.stderr has no descriptor, as in a notebook.
     with contextlib.redirect_stderr(sys.__stderr__):
-        return compat.is_installed(builder) or bool(builder.is_compatible(verbose=False))
+        return internals.is_installed(builder) or bool(builder.is_compatible(verbose=False))
 
 
 @functools.cache
@@ -42,8 +42,9 @@ def load_op() -> Any:
     if not is_available():
         raise UnsupportedError(NEEDS_LIBAIO)
     builder = AsyncIOBuilder()
-    if not compat.is_built(builder):
+    if not internals.is_built(builder):
         log.announce("compiling DeepSpeed's async_io op; this takes a few minutes, once")
+    compat.allow_swapping_on_cpus()
     return builder.load(verbose=False)
 
 
@@ -82,6 +83,11 @@ class _Transfer:
     offset: int
     buffer: torch.Tensor
     checksum: Checksum | None = None  # a write's from its start, and a read's from its end
+
+    def is_cut_short(self) -> bool:
+        """Not every version's op reports a write that failed. Checksums find the other cases."""
+        size = os.path.getsize(self.path) if os.path.exists(self.path) else 0
+        return size < self.offset + self.buffer.nbytes
 
     def failed(self, reason: str) -> SwapError:
         size = self.buffer.nbytes
@@ -141,12 +147,15 @@ class _InFlight:
             reason = str(error).rpartition(": ")[2]
             self._error = self._error or next(named, transfers[0]).failed(reason)
             return
+        compat.close_leaked_files({transfer.path for transfer in transfers})
         for transfer in transfers:
+            if transfer.verb == "write" and transfer.is_cut_short():
+                self._error = self._error or transfer.failed("the file was cut short")
             transfer.checksum = transfer.checksum or Checksum(transfer.buffer, ahead)
 
 
 class CheckedHandle:
-    """Stands in for an `aio_handle`. After an error nothing is in flight, and `failure` is set.
+    """Wraps an `aio_handle`. After an error nothing is in flight, and `failure` is set.
 
     `wait` compares what was read with what was last written there.
     """

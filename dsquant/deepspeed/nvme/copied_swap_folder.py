@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from deepspeed.checkpoint.ds_to_universal import dp_index_to_str
+from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS as MASTERS
 
 from dsquant.deepspeed.nvme import aio
-from dsquant.deepspeed.nvme.optimizer_offload import MASTERS
 from dsquant.errors import CheckpointError
 
 NAME = "offloaded_tensors"
@@ -26,7 +25,7 @@ def fill_in(engine: Any, content: Any, checkpoint: Path) -> None:
     if (offload or {}).get("device") != "nvme" or not all(names):
         return
     rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
-    folder = checkpoint / NAME / f"rank{dp_index_to_str(rank)}"
+    folder = checkpoint / NAME / f"rank{rank:02}"
     states = saved["optimizer_state_dict"]["state"]
     for sub_group, name in enumerate(names[: len(zero.fp16_groups)]):
         if zero._swappable_optimizer_subgroup(sub_group):

@@ -5,76 +5,71 @@ which leaves out step counts, the loss scale and the sub-groups that are too sma
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS as MASTERS
 from deepspeed.runtime.zero import stage3
 
+from dsquant.deepspeed import compat
+from dsquant.deepspeed.internals import swapper_of
 from dsquant.deepspeed.nvme import optimizer_swappers
-from dsquant.deepspeed.nvme.optimizer_swappers import QuantizedSwapper
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.errors import CheckpointError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.utils.ranks import failing_together
 
-MASTERS = "fp32_flat_groups"
+PATCHES = Patches(
+    when=swapper_of,
+    needs={
+        "Stage3": "_writeback_swap_state _swappable_optimizer_subgroup _set_fp32_optimizer_param_groups "
+        "_reassign_or_swap_out_partitioned_parameters params_in_nvme_and_cpu swap_optimizer",
+        "deepspeed.runtime.swap_tensor.partitioned_optimizer_swapper.PartitionedOptimizerSwapper": "_get_param_swap_info _get_state_tensors _io_aligned_numel _swap_out_unpinned_tensors "
+        "_retrieve_unswapped_grad_partitions swap_in_optimizer_state swap_out_optimizer_state "
+        "swap_out_gradients writeback_optimizer_state_and_gradients release_swap_buffers",
+    },
+)
 
 
-def swapper_of(zero: Any) -> QuantizedSwapper | None:
-    swapper = getattr(zero, "optimizer_swapper", None)
-    return swapper if isinstance(swapper, QuantizedSwapper) else None
+def _is_quantized(zero: Any) -> bool:
+    return isinstance(zero.optimizer, QuantizedOptimizer)
 
 
-def install() -> None:
-    _substitute("PartitionedOptimizerSwapper", optimizer_swappers.Partitioned)
-    _substitute("PipelinedOptimizerSwapper", optimizer_swappers.Pipelined)
-    _wrap("_create_fp32_partitions", _create_masters)
-    _wrap("step", _step)
-    _wrap("_post_step", _agree_first)
-    _wrap("get_full_hp_param", _get_whole)
-    _wrap("get_fp32_grad_for_param", _get_whole)
-    _wrap("_fp32_state_allgather", _agree_first)
-    _wrap("_get_fp32_opt_state_partition", _get_partition)
-    _wrap("_get_fp32_grad_state_partition", _get_partition)
-    _wrap("_optimizer_states_and_gradient_swap_out", _swap_out)
-    _wrap("_rigid_state_dict", _state_dict)
-    _wrap("_rigid_load_state_dict", _load_state_dict, when=_swaps_anything)
-
-
-def _substitute(name: str, ours: type[QuantizedSwapper]) -> None:
-    def make(theirs: Method, **arguments: Any) -> Any:
-        quantized = isinstance(arguments["optimizer"], QuantizedOptimizer)
-        return (ours if quantized else theirs)(**arguments)
-
-    route(stage3, name, make)
-
-
-def _wrap(name: str, wrapper: Method, when: Callable[[Any], Any] = swapper_of) -> None:
-    def method(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
-        if when(zero):
-            return wrapper(original, zero, *args, **kwargs)
-        return original(zero, *args, **kwargs)
-
-    route(stage3.DeepSpeedZeroOptimizer_Stage3, name, method)
+@PATCHES.wraps("Stage3._configure_tensor_swapping", when=_is_quantized)
+def _make_swapper(original: Method, zero: Any, *args: Any, **kwargs: Any) -> None:
+    """DeepSpeed's swappers give every state the size and the dtype of its master tensor."""
+    zero.offload_optimizer_fast_init &= compat.can_fast_init()
+    with overriding(
+        stage3,
+        PartitionedOptimizerSwapper=optimizer_swappers.Partitioned,
+        PipelinedOptimizerSwapper=optimizer_swappers.Pipelined,
+    ):
+        original(zero, *args, **kwargs)
+    assert swapper_of(zero), "DeepSpeed has made another kind of swapper"
 
 
 def _swaps_anything(zero: Any) -> bool:
     """DeepSpeed's loader also fails on weights that are on NVMe without their optimizer."""
     swaps = zero.swap_optimizer or zero.params_in_nvme_and_cpu
-    return bool(swaps) and isinstance(zero.optimizer, QuantizedOptimizer)
+    return bool(swaps) and _is_quantized(zero)
 
 
+@PATCHES.wraps("Stage3._create_fp32_partitions")
 def _create_masters(original: Method, zero: Any, **kwargs: Any) -> None:
+    """This writes the first swap files, and one rank's disk may be full."""
     with failing_together():
         original(zero, **kwargs)
 
 
+@PATCHES.wraps("Stage3.step")
 def _step(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
+    """A rank whose swap file fails would leave the others waiting."""
     with zero.optimizer_swapper.stepping(zero.dp_process_group):
         return original(zero, *args, **kwargs)
 
 
+@PATCHES.wraps("Stage3.get_full_hp_param", "Stage3.get_fp32_grad_for_param")
 def _get_whole(original: Method, zero: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
     """A rank that cannot read its part would leave the others waiting in the all-gather."""
     if not param.requires_grad:  # for which there is none
@@ -83,29 +78,44 @@ def _get_whole(original: Method, zero: Any, param: Any, *args: Any, **kwargs: An
         return original(zero, param, *args, **kwargs)
 
 
+@PATCHES.wraps("Stage3._post_step", "Stage3._fp32_state_allgather")
 def _agree_first(original: Method, zero: Any, *args: Any) -> Any:
     """For the methods that make the first collective after the swap files were used."""
     zero.optimizer_swapper.agree()
     return original(zero, *args)
 
 
+@PATCHES.wraps("Stage3._get_fp32_opt_state_partition", "Stage3._get_fp32_grad_state_partition")
 def _get_partition(
-    original: Method, zero: Any, param: Any, release_swap_buffers: bool, **kwargs: Any
+    original: Method, zero: Any, param: Any, release_swap_buffers: bool, *args: Any, **kwargs: Any
 ) -> tuple[torch.Tensor, int]:
     """The getters would return a view of a buffer that the next sub-group overwrites."""
-    part, sub_group = original(zero, param, release_swap_buffers, **kwargs)
+    part, sub_group = original(zero, param, release_swap_buffers, *args, **kwargs)
     return part.detach().clone() if release_swap_buffers else part, sub_group
 
 
-def _swap_out(original: Method, zero: Any, sub_group: int, timer_names: Any = None) -> None:
+@PATCHES.wraps("Stage3._optimizer_states_and_gradient_swap_in")
+def _swap_in(original: Method, zero: Any, sub_group_id: int, timer_names: Any = None) -> None:
+    """Only the getters and setters pass no timers. They must not read the next sub-group ahead."""
+    if timer_names is None:
+        master = zero.fp32_partitioned_groups_flat[sub_group_id]
+        zero.optimizer_swapper.swap_in_optimizer_state(master)
+    else:
+        original(zero, sub_group_id, timer_names)
+
+
+@PATCHES.wraps("Stage3._optimizer_states_and_gradient_swap_out")
+def _swap_out(original: Method, zero: Any, sub_group_id: int, timer_names: Any = None) -> None:
     """Only the setters pass no timers. They would drop gradients and leave a write in flight."""
     if timer_names is None:
-        zero._writeback_swap_state(sub_group, write_opt_state=True, write_gradients=False)
+        zero._writeback_swap_state(sub_group_id, write_opt_state=True, write_gradients=False)
     else:
-        original(zero, sub_group, timer_names)
+        original(zero, sub_group_id, timer_names)
 
 
+@PATCHES.wraps("Stage3._rigid_state_dict")
 def _state_dict(original: Method, zero: Any) -> Any:
+    """DeepSpeed would save empty tensors for all that is on NVMe."""
     swapper = zero.optimizer_swapper
     swapper.require_whole()
     with contextlib.ExitStack() as stack:
@@ -115,6 +125,7 @@ def _state_dict(original: Method, zero: Any) -> Any:
         return {**state_dict, MASTERS: [master.detach() for master in state_dict[MASTERS]]}
 
 
+@PATCHES.wraps("Stage3._rigid_load_state_dict", when=_swaps_anything)
 def _load_state_dict(
     original: Method,
     zero: Any,
@@ -130,10 +141,8 @@ def _load_state_dict(
             f"the checkpoint has sub-groups of {saved_sizes} elements, and this job {sizes}; "
             "`dsquant convert` fits a checkpoint to another sub_group_size"
         )
-    if state_dict.get("ds_zero_partition_groups") not in (
-        None,
-        zero._zero3_partition_group_metadata(),
-    ):
+    experts = state_dict.get("ds_zero_partition_groups")
+    if experts is not None and experts != zero._zero3_partition_group_metadata():
         raise CheckpointError("the checkpoint places its experts otherwise than this job")
     for sub_group, values in enumerate(state_dict[MASTERS]):
         with _replacing(zero, sub_group, values.detach()):

@@ -1,4 +1,4 @@
-"""DeepSpeed's two optimizer swappers, taught a state that is not shaped like its master.
+"""DeepSpeed's two optimizer swappers, for a state that is not shaped like its master.
 
 They go on swapping the masters and the gradients. The state goes through `StateFiles`, in step.
 """
@@ -13,6 +13,7 @@ from deepspeed.runtime.swap_tensor.optimizer_utils import OptimizerSwapper
 from deepspeed.runtime.swap_tensor.partitioned_optimizer_swapper import PartitionedOptimizerSwapper
 from deepspeed.runtime.swap_tensor.pipelined_optimizer_swapper import PipelinedOptimizerSwapper
 
+from dsquant.deepspeed import compat
 from dsquant.deepspeed.nvme import aio
 from dsquant.deepspeed.nvme.state_files import SMALLER_SUB_GROUPS, StateFiles
 from dsquant.errors import ConfigError, DSQuantError, SwapError
@@ -46,7 +47,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         swap_config = swap_config.model_copy(update={"buffer_count": buffers_needed(swap_config)})
         super().__init__(swap_config, aio_config, **others)
 
-        self.aio_handle: Any = aio.CheckedHandle(self.aio_handle)
+        self.aio_handle: Any = aio.CheckedHandle(self.gradient_swapper.aio_handle)
         self.gradient_swapper.aio_handle = self.aio_handle
         self._handles = [self.aio_handle]
         if isinstance(self, PipelinedOptimizerSwapper):
@@ -95,6 +96,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
     def swap_out_optimizer_state(self, parameter: torch.Tensor, async_swap: bool = False) -> None:
         self.states.start_writing(parameter)
         super().swap_out_optimizer_state(parameter, async_swap)
+        self._get_param_swap_info(parameter).release_unswapped_gradients()
         if not (async_swap and self.swap_config.pipeline_write):
             self.states.finish_writing()
         self._forget(parameter)
@@ -114,6 +116,10 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
 
     def _get_state_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         return []
+
+    def _retrieve_unswapped_grad_partitions(self, swap_info: Any, dest_buffer: Any) -> None:
+        """Some versions drop them here, so that a getter would lose them before the step."""
+        swap_info.read_unswapped_gradients(dest_buffer)
 
     # What dsquant calls
 
@@ -245,5 +251,5 @@ class Partitioned(QuantizedSwapper, PartitionedOptimizerSwapper):  # type: ignor
     pass
 
 
-class Pipelined(QuantizedSwapper, PipelinedOptimizerSwapper):  # type: ignore[misc]
+class Pipelined(QuantizedSwapper, PipelinedOptimizerSwapper, compat.PipelinedAccess):  # type: ignore[misc]
     pass

@@ -1,7 +1,6 @@
 """DeepSpeed's parameter swapper, with a folder of its own, checked I/O and enough buffers."""
 
 import contextlib
-import functools
 import types
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,29 +13,25 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
     AsyncPartitionedParameterSwapper,
 )
 from deepspeed.runtime.zero import partition_parameters
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
 from dsquant.deepspeed.nvme import aio
-from dsquant.deepspeed.nvme.swap_folders import SwapFolder
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.nvme.swap_folders import SwapFolder, nvme_path_of
+from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import ConfigError, SwapError
+from dsquant.import_hooks.deepspeed import IN_OUR_SET_UP
 from dsquant.utils.heap import Recycler
 from dsquant.utils.ranks import failing_together
 
 _SMALLEST_BUFFER = 2**18  # elements
 _LOCK_LESS = "lower offload_param.buffer_size or buffer_count"
 _swappers: "weakref.WeakSet[ParameterSwapper]" = weakref.WeakSet()
-
-
-@functools.cache
-def install() -> None:
-    """This changes every job: zero.Init makes its swapper before any weight is known."""
-    partition_parameters.AsyncPartitionedParameterSwapper = ParameterSwapper
-    route(partition_parameters.Init, "_validate_remote_device", _check_path)
-    route(partition_parameters.Init, "_ensure_availability_of_partitioned_params", _read_together)
-    route(partition_parameters, "_no_gather_coalesced", _copy_out_of_buffers)
-    route(DeepSpeedZeroOptimizer_Stage3, "_configure_tensor_swapping", _swap_optimizer_apart)
-    route(DeepSpeedZeroOptimizer_Stage3, "_partitioned_params_swap_out", _drop_read_ahead)
+PATCHES = Patches(
+    needs={
+        "deepspeed.runtime.swap_tensor.partitioned_param_swapper.AsyncPartitionedParameterSwapper": "_allocate_and_return_buffers_for_swap_in _update_inflight_swap_in _io_aligned_numel "
+        "param_id_to_numel param_id_to_swap_buffer available_buffer_ids inflight_params "
+        "pending_reads pending_writes invalid_buffer id_to_path min_aio_bytes"
+    }
+)
 
 
 def is_swapped(param: Any) -> bool:
@@ -45,7 +40,7 @@ def is_swapped(param: Any) -> bool:
 
 
 def is_in_our_swapper(param: Any) -> bool:
-    """A zero.Init that ran before dsquant joined has DeepSpeed's own."""
+    """A zero.Init whose config did not ask for dsquant has DeepSpeed's own."""
     return is_swapped(param) and isinstance(param.nvme_swapper, ParameterSwapper)
 
 
@@ -71,6 +66,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
             types.SimpleNamespace(zero_config=zero_config, aio_config=ds_config.aio_config),
             model_dtype,
         )
+        self.invalid_buffer = torch.tensor(1, dtype=model_dtype)  # float16 in some versions
         self.aio_read_handle: Any = aio.CheckedHandle(self.aio_read_handle)
         self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
         self._free_pool = self._pool_finalizer()
@@ -119,9 +115,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         if numel <= self._largest_buffer:
             self._grow_pool(numel)
         self.param_id_to_numel[param.ds_id] = numel
-        buffer = self._assign_buffer(param)
-        buffer[numel:].zero_()
-        return buffer[:numel]
+        return self._assign_buffer(param).zero_()[:numel]
 
     def _assign_buffer(self, param: Any) -> torch.Tensor:
         """One from the pool, or a spare: a parameter keeps its buffer while it is gathered."""
@@ -241,24 +235,29 @@ def _free(pool: torch.Tensor, *handles: Any) -> None:
         handles[0].free_cpu_locked_tensor(pool)
 
 
+@PATCHES.wraps(
+    "partition_parameters.AsyncPartitionedParameterSwapper", when=lambda _: IN_OUR_SET_UP.get()
+)
+def _make_swapper(original: Method, ds_config: Any, model_dtype: torch.dtype) -> ParameterSwapper:
+    """DeepSpeed's runs out of buffers (DeepSpeed#3062), or has too small ones (DeepSpeed#3506)."""
+    return ParameterSwapper(ds_config, model_dtype)
+
+
+@PATCHES.wraps("Init._validate_remote_device", when=lambda _: IN_OUR_SET_UP.get())
 def _check_path(original: Method, init: Any, remote_device: Any, ds_config: Any) -> None:
+    """A rank that cannot write there would leave the others waiting."""
     offload = ds_config and ds_config.zero_config.offload_param
     if init.enabled and offload and remote_device == "nvme":
         with failing_together(init.ds_process_group):
-            aio.require_writable(_nvme_path(offload, "offload_param"))
+            aio.require_writable(nvme_path_of(offload, "offload_param"))
     original(init, remote_device, ds_config)
 
 
-def _nvme_path(settings: Any, block: str) -> Path:
-    if settings.nvme_path is None:
-        raise ConfigError(f'{block} has "device": "nvme", and so needs an "nvme_path"')
-    return Path(settings.nvme_path)
-
-
+@PATCHES.wraps("Init._ensure_availability_of_partitioned_params")
 def _read_together(original: Method, init: Any, params: Sequence[Any]) -> None:
-    """Wraps the read before each all-gather, in which the others would wait for a failed rank."""
+    """This reads before each all-gather, in which the others would wait for a failed rank."""
     released = partition_parameters.ZeroParamStatus.NOT_AVAILABLE
-    needed = [param for param in params if is_swapped(param) and param.ds_status == released]
+    needed = [param for param in params if is_in_our_swapper(param) and param.ds_status == released]
     groups = dict.fromkeys(param.ds_process_group for param in needed)
     reading = [*needed, *(param for swapper in _swappers for param in swapper.inflight_params)]
     error = None
@@ -292,39 +291,27 @@ def _error_of_any_rank(own: SwapError | None, group: Any) -> SwapError | None:
     return None
 
 
+@PATCHES.wraps("partition_parameters._no_gather_coalesced")
 def _copy_out_of_buffers(original: Method, params: Sequence[Any]) -> Any:
     """A lone rank can "gather" a view of the swap buffer, and others' reads would change it."""
     handle = original(params)
     for param in params:
-        if is_swapped(param) and param.data_ptr() == param.ds_tensor.data_ptr():
+        if is_in_our_swapper(param) and param.data_ptr() == param.ds_tensor.data_ptr():
             if not param.is_cpu:  # under GDS the buffers are on the GPU
                 param.data = param.data.clone()
                 continue
-            # A swapper made before dsquant.deepspeed was imported has no spares.
-            spares = getattr(param.nvme_swapper, "spares", None) or Recycler()
-            spare = spares.empty(param.numel(), param.dtype)
+            spare = param.nvme_swapper.spares.empty(param.numel(), param.dtype)
             param.data = spare.view(param.shape).copy_(param.data)
     return handle
 
 
-def _drop_read_ahead(
-    original: Method, optimizer: Any, sub_group: int, *args: Any, **kwargs: Any
-) -> None:
-    """Wraps the write of updated weights, which DeepSpeed loses if a read of the old ones is left.
+@PATCHES.wraps("Stage3._partitioned_params_swap_out")
+def _drop_read_ahead(original: Method, zero: Any, i: int, *args: Any, **kwargs: Any) -> None:
+    """DeepSpeed loses the updated weights of sub-group `i` if a read of the old ones is left.
 
     It would update a finished read's buffer and not the file, and keep an unfinished one's values.
     """
-    for param in filter(is_swapped, optimizer.fp16_groups[sub_group]):
-        if isinstance(swapper := param.nvme_swapper, ParameterSwapper):
-            swapper._forget_reads()
-            swapper.remove_partition_and_release_buffers([param])
-    original(optimizer, sub_group, *args, **kwargs)
-
-
-def _swap_optimizer_apart(original: Method, optimizer: Any, settings: Any, *args: Any) -> None:
-    with failing_together(optimizer.dp_process_group):
-        folder = SwapFolder(
-            _nvme_path(settings, "offload_optimizer"), "offload_optimizer.nvme_path"
-        )
-    original(optimizer, settings.model_copy(update={"nvme_path": folder.path}), *args)
-    optimizer.optimizer_swapper.dsquant_folder = folder
+    for param in filter(is_in_our_swapper, zero.fp16_groups[i]):
+        param.nvme_swapper._forget_reads()
+        param.nvme_swapper.remove_partition_and_release_buffers([param])
+    original(zero, i, *args, **kwargs)

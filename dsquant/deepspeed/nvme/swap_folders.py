@@ -10,9 +10,37 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from dsquant.deepspeed import compat
 from dsquant.deepspeed.nvme import swap_checksums
-from dsquant.errors import SwapError
+from dsquant.deepspeed.patching import Method, Patches
+from dsquant.errors import ConfigError, SwapError
+from dsquant.import_hooks.deepspeed import IN_OUR_SET_UP
+from dsquant.utils.ranks import failing_together
+
+PATCHES = Patches(when=lambda _: IN_OUR_SET_UP.get())
+
+
+def nvme_path_of(settings: Any, block: str) -> Path:
+    if settings.nvme_path is None:
+        raise ConfigError(f'{block} has "device": "nvme", and so needs an "nvme_path"')
+    return Path(settings.nvme_path)
+
+
+@PATCHES.wraps("Stage3._configure_tensor_swapping")
+def _swap_optimizer_apart(
+    original: Method, zero: Any, offload_optimizer_config: Any, aio_config: Any
+) -> None:
+    """Engines that share an nvme_path would overwrite each other's files."""
+    with failing_together(zero.dp_process_group):
+        path = nvme_path_of(offload_optimizer_config, "offload_optimizer")
+        folder = SwapFolder(path, "offload_optimizer.nvme_path")
+    compat.allow_swapping_on_cpus()
+    original(
+        zero, offload_optimizer_config.model_copy(update={"nvme_path": folder.path}), aio_config
+    )
+    zero.optimizer_swapper.dsquant_folder = folder
 
 
 class SwapFolder:

@@ -1,26 +1,19 @@
-"""The steps of DeepSpeed's set-up that dsquant joins. Other jobs pass through."""
+"""The steps of DeepSpeed's set-up that put a dsquant optimizer into an engine."""
 
-import functools
-import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import deepspeed
 import torch
 
 from dsquant import kernels
-from dsquant.config import read_config
-from dsquant.deepspeed import compat
-from dsquant.deepspeed.checkpoints import save_and_load
+from dsquant.deepspeed import internals, patching
 from dsquant.deepspeed.config import block
-from dsquant.deepspeed.config.misspellings import refuse_misspelt_keys
-from dsquant.deepspeed.config.quoted import unquoted
-from dsquant.deepspeed.nvme import optimizer_offload
-from dsquant.deepspeed.nvme.optimizer_offload import swapper_of
-from dsquant.deepspeed.optimizer import copy_back, parking, stock, universal_guard
+from dsquant.deepspeed.internals import swapper_of
+from dsquant.deepspeed.optimizer import parking, stock, universal_guard
 from dsquant.deepspeed.optimizer.refusals import refuse_unsupported
-from dsquant.deepspeed_import import check_version
+from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import ConfigError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import registry, replace
@@ -29,52 +22,19 @@ from dsquant.optim.state import master_weights
 from dsquant.optim.state.placement import place
 from dsquant.utils import log
 
-Method = Callable[..., Any]
-
-
-@functools.cache
-def install() -> None:
-    check_version(deepspeed.__version__)
-    compat.wrap_config_readers(_read_config, _parse_config)
-    compat.wrap("check", _check)
-    compat.wrap("knows_name", _knows_name)
-    compat.wrap("build_by_name", _build_by_name)
-    compat.wrap("set_up", _set_up)
-    compat.wrap("copies_swap_folder", _copies_swap_folder)
-    save_and_load.install()
-    optimizer_offload.install()
-    copy_back.install()
-    parking.install()
-
-
-def before_each_engine(callback: Callable[[Any], None]) -> None:
-    """The callback may still replace `engine.config`, to give it a "dsquant" block."""
-
-    def call_first(original: Method, engine: Any) -> None:
-        callback(engine)
-        original(engine)
-
-    compat.wrap("check", call_first)
-
-
-def _read_config(original: Method, source: Any) -> Any:
-    return original(_read(source))
-
-
-def _parse_config(original: Method, parsed: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-    config = _read(config)
-    if isinstance(config, Mapping) and replace.is_asked_for(config):
-        refuse_misspelt_keys(config, "the DeepSpeed config")
-        config = unquoted(config)
-    original(parsed, config, *args, **kwargs)
-
-
-def _read(source: Any) -> Any:
-    return unquoted(read_config(source)) if isinstance(source, str | os.PathLike) else source
+PATCHES = Patches(
+    when=internals.is_joined,
+    needs={
+        "Engine": "_config basic_optimizer client_optimizer client_lr_scheduler",
+        "Stage3": "fp32_partitioned_groups_flat fp16_partitioned_groups_flat_numel "
+        "sub_group_to_group_id _clear_fp32_optimizer_param_groups",
+        "Stages1And2": "_hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state",
+    },
+)
 
 
 def _named_in_config(engine: Any) -> bool:
-    return registry.is_ours(compat.parsed_config(engine).optimizer_name)
+    return registry.is_ours(engine._config.optimizer_name)
 
 
 def _built_from_config(engine: Any) -> Mapping[str, Any] | None:
@@ -82,8 +42,9 @@ def _built_from_config(engine: Any) -> Mapping[str, Any] | None:
     return None if engine.client_optimizer else stock.block_to_build(engine.config)
 
 
+@PATCHES.wraps("Engine._do_sanity_check")
 def _check(original: Method, engine: Any) -> None:
-    """This runs before the engine casts, moves or partitions the model."""
+    """Refuses what cannot work, before the engine casts, moves or partitions the model."""
     request, client = block.read_optimizer(engine.config), engine.client_optimizer
     if _named_in_config(engine):
         _refuse_release(registry.check(engine.config["optimizer"]))
@@ -125,21 +86,28 @@ def _refuse_release(optimizer: QuantizedOptimizer[Any]) -> None:
         )
 
 
-def _knows_name(original: Method, engine: Any, name: str) -> bool:
-    return bool(_built_from_config(engine)) or original(engine, name)
+@PATCHES.wraps("Engine._is_supported_optimizer")
+def _knows_name(original: Method, engine: Any, optimizer_name: str) -> bool:
+    """DeepSpeed would refuse the DSQuant names."""
+    return bool(_built_from_config(engine)) or original(engine, optimizer_name)
 
 
-def _build_by_name(original: Method, engine: Any, parameters: Any) -> Any:
+@PATCHES.wraps("Engine._configure_basic_optimizer")
+def _build_by_name(original: Method, engine: Any, model_parameters: Any) -> Any:
+    """Builds the config's optimizer if it has a DSQuant name, or the block asks to quantize it."""
     if not (ours := _built_from_config(engine)):
-        return original(engine, parameters)
-    optimizer = registry.build(ours, parameters, engine.module)
+        return original(engine, model_parameters)
+    optimizer = registry.build(ours, model_parameters, engine.module)
     if request := block.read_optimizer(engine.config):
         replace.quantize(optimizer, request, engine.module)
-    compat.vouch_for(engine, optimizer)
+    internals.vouch_for(engine, optimizer)
     return optimizer
 
 
-def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None:
+@PATCHES.wraps("Engine._configure_optimizer")
+def _set_up(original: Method, engine: Any, client_optimizer: Any, model_parameters: Any) -> None:
+    """Quantizes the script's optimizer before ZeRO takes it, and then adopts ZeRO's tensors."""
+    client, parameters = client_optimizer, model_parameters
     if callable(client) and not isinstance(client, torch.optim.Optimizer):
         client = client(parameters)
         _check_client(engine, client)
@@ -148,7 +116,8 @@ def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None
         scheduled = scheduler is not None and not callable(scheduler)
         replace.quantize(client, request, engine.module, stock.COUNTERPARTS, scheduled)
     if isinstance(client, QuantizedOptimizer):
-        compat.vouch_for(engine, client)
+        internals.vouch_for(engine, client)
+    _install_for_zero(engine, isinstance(client, QuantizedOptimizer) or _built_from_config(engine))
     original(engine, client, parameters)
     parking.join(engine)
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
@@ -158,13 +127,28 @@ def _set_up(original: Method, engine: Any, client: Any, parameters: Any) -> None
             universal_guard.install(engine.basic_optimizer)
 
 
+def _install_for_zero(engine: Any, quantized: Any) -> None:
+    if engine.zero_optimization():
+        patching.install("ZeRO")
+    if not engine.zero_optimization_partition_weights():
+        return
+    offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()
+    on_nvme = [offload is not None and offload.device == "nvme" for offload in offloads]
+    if on_nvme[0]:
+        patching.install("offload_optimizer to NVMe")
+    if quantized and any(on_nvme):
+        patching.install("the optimizer's state with NVMe")
+    if quantized and engine.zero_use_cpu_optimizer():  # it is faster, with the same results
+        patching.install_if_possible("the one-pass offloaded step")
+
+
 def _adopt_masters(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
     """Give each master tensor its own noise, and say what the state will take."""
-    rank, ranks = compat.partition(engine)
+    rank, ranks = internals.partition(engine)
     swapper, swapped = swapper_of(engine.optimizer), []
     size = elements = float32_size = 0
     backends = set()
-    for position, (group, master, shape) in enumerate(compat.masters(engine)):
+    for position, (group, master, shape) in enumerate(internals.masters(engine)):
         optimizer.adopt(master, (group, position, rank), ranks)
         like = torch.empty(shape, dtype=master.dtype, device="meta")
         settings = optimizer.settings_of(group)
@@ -215,12 +199,13 @@ def _keep_views_current(wrapper: Any, optimizer: QuantizedOptimizer[Any]) -> Non
         ]
         if [id(ref()) for ref in seen] != list(map(id, moments)):
             seen[:] = map(weakref.ref, moments)
-            compat.forget_state_views(wrapper_ref())
+            internals.forget_state_views(wrapper_ref())
 
-    if compat.keeps_state_views(wrapper):
+    if internals.keeps_state_views(wrapper):
         optimizer.register_step_post_hook(after_step)
 
 
+@PATCHES.wraps("Engine.zero_nvme_offload_optimizer")
 def _copies_swap_folder(original: Method, engine: Any) -> bool:
-    """Saving and loading ask this. Our swapper's checkpoints are ordinary ones."""
+    """If true, a checkpoint would be a copy of the swap folder, which lacks the step counts."""
     return not swapper_of(engine.optimizer) and original(engine)

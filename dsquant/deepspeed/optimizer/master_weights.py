@@ -1,6 +1,5 @@
 """ZeRO's master weights, with the corrections of `master_bits`, out to float32 and back in."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,30 +7,32 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed import utils
-from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from dsquant.deepspeed import compat
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed import compat, internals
+from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.formats.state import CORRECTION_DTYPES
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.state import master_weights
 
+PATCHES = Patches(
+    when=lambda zero: isinstance(zero.optimizer, QuantizedOptimizer),
+    needs={"Stages1And2": "bit16_groups round_robin_bit16_groups", "Stage3": "fp16_groups"},
+)
 
-@functools.cache
-def install() -> None:
-    route(DeepSpeedZeroOptimizer, "_link_all_hp_params", _link_in_flat_order)
 
-
+@PATCHES.wraps("Stages1And2._link_all_hp_params")
 def _link_in_flat_order(original: Method, zero: Any) -> None:
     """DeepSpeed maps each parameter to its master weights as if round_robin_gradients were off."""
-    in_model_order = zero.bit16_groups
-    if isinstance(zero.optimizer, QuantizedOptimizer):
-        zero.bit16_groups = zero.round_robin_bit16_groups
-    try:
+    with overriding(zero, bit16_groups=zero.round_robin_bit16_groups):
         original(zero)
-    finally:
-        zero.bit16_groups = in_model_order
+
+
+@PATCHES.wraps("Stage3._create_fp32_partitions")
+def _create_clean_masters(original: Method, zero: Any, **kwargs: Any) -> None:
+    """The masters are copies of the partitions, padding included."""
+    compat.zero_the_padding(zero)
+    original(zero, **kwargs)
 
 
 def fp32_state_dict(engine: Any) -> dict[str, torch.Tensor]:
@@ -86,11 +87,9 @@ def _prepare(engine: Any) -> int | None:
         return None
     if len(bits) > 1:
         raise UnsupportedError(f"the groups must agree on master_bits for this, and have {bits}")
-    for group, master, _ in compat.masters(engine):
+    for group, master, _ in internals.masters(engine):
         optimizer.ensure_state(master, settings[group])
-    if not engine.zero_optimization_partition_weights():
-        compat.forget_state_views(engine.optimizer)
-        engine.optimizer._lazy_init_hp_params_optimizer_state()
+    internals.renew_state_views(engine.optimizer)
     return int(bits.pop())
 
 
@@ -99,7 +98,7 @@ def _whole_correction(engine: Any, param: Any) -> torch.Tensor:
         return utils.safe_get_full_optimizer_state(param, master_weights.KEY)  # type: ignore[no-any-return]
     # Stage 3 would gather it as bfloat16.
     shard: torch.Tensor = utils.safe_get_local_optimizer_state(param, master_weights.KEY).int()
-    whole = shard.new_empty(compat.partition(engine)[1] * len(shard))
+    whole = shard.new_empty(internals.partition(engine)[1] * len(shard))
     dist.all_gather_into_tensor(whole, shard, engine.optimizer.dp_process_group)
     return whole[: param.ds_numel].view(param.ds_shape)
 
@@ -109,6 +108,6 @@ def _set(engine: Any, param: Any, whole: torch.Tensor, key: str | None) -> None:
         param.set_full_hp_param(whole, key)
         return
     # Stage 3's setter of whole tensors needs a size that the ranks divide.
-    rank, ranks = compat.partition(engine)
+    rank, ranks = internals.partition(engine)
     padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks))
     engine.optimizer.set_local_hp_param(padded.chunk(ranks)[rank], param, key)

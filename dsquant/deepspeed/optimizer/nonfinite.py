@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dsquant.deepspeed import compat
+from dsquant.deepspeed.patching import overriding
 from dsquant.deepspeed.weights import partitions
 
 
@@ -15,6 +17,8 @@ from dsquant.deepspeed.weights import partitions
 def skipping(engine: Any) -> Iterator[None]:
     """Around `engine.step()`. In float32 without ZeRO, the engine would apply any gradient."""
     optimizer = engine.optimizer
+    if engine.is_gradient_accumulation_boundary():
+        compat.check_gradients(engine)
     is_unchecked = optimizer is engine.basic_optimizer and not engine.torch_autocast_z0_gradscaler
     if not is_unchecked or not engine.is_gradient_accumulation_boundary():
         yield
@@ -25,12 +29,9 @@ def skipping(engine: Any) -> Iterator[None]:
         yield
         return
     engine.zero_grad()  # so the optimizer steps nothing
-    optimizer.overflow = True  # so the engine holds its scheduler, and counts the step as skipped
-    engine.clip_fp32_gradients = lambda: None  # which fails without gradients
-    try:
+    # With overflow, the engine holds its scheduler. Clipping would fail without gradients.
+    with overriding(optimizer, overflow=True), overriding(engine, clip_fp32_gradients=lambda: None):
         yield
-    finally:
-        del optimizer.overflow, engine.clip_fp32_gradients
 
 
 def local_weights(engine: Any) -> Iterator[tuple[str, torch.Tensor]]:

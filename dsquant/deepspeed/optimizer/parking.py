@@ -17,10 +17,11 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum as Kind
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stages1And2
 
-from dsquant.deepspeed.patching import Method, route
-from dsquant.deepspeed.weights import partitions
+from dsquant.deepspeed import internals, patching
+from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.errors import UnsupportedError
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.weights.layers import packed_slots
 
 # Stage 3 keeps these, and reloads from them even if the last offload did not fill them.
 _PINNED_BUFFERS = {
@@ -30,35 +31,30 @@ _PINNED_BUFFERS = {
 }
 
 
-def install() -> None:
-    for owner in (Stages1And2, Stage3):
-        _wrap(owner, "offload_states", _offload)
-        _wrap(owner, "reload_states", _reload)
-        _wrap(owner, "step", _step)
-
-
-def _wrap(owner: type, name: str, wrapper: Method) -> None:
-    def method(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
-        if _joined(zero):
-            return wrapper(original, zero, *args, **kwargs)
-        return original(zero, *args, **kwargs)
-
-    route(owner, name, method)
-
-
-def join(engine: Any) -> None:
-    """Take part if the engine has quantized state or weights. Stages 1 and 2 know no model."""
-    zero, params = engine.optimizer, engine.module.parameters()
-    if isinstance(zero, Stages1And2 | Stage3) and (
-        isinstance(zero.optimizer, QuantizedOptimizer) or any(map(partitions.packing_in, params))
-    ):
-        zero.dsquant_model, zero.dsquant_parked_weights = engine.module, []
-
-
 def _joined(zero: Any) -> bool:
     return hasattr(zero, "dsquant_model")
 
 
+ENTRY = Patches(when=_joined)
+PATCHES = Patches(
+    when=_joined,
+    needs={
+        "Stage3": " ".join(["offloaded_states", *_PINNED_BUFFERS.values()]),
+        "Stages1And2": "offloaded_states",
+    },
+)
+
+
+def join(engine: Any) -> None:
+    """Take part if the engine has quantized state or weights. Stages 1 and 2 know no model."""
+    zero = engine.optimizer
+    if isinstance(zero, Stages1And2 | Stage3) and (
+        isinstance(zero.optimizer, QuantizedOptimizer) or packed_slots(engine.module)
+    ):
+        zero.dsquant_model, zero.dsquant_parked_weights = engine.module, []
+
+
+@ENTRY.wraps("Stages1And2.offload_states", "Stage3.offload_states")
 def _offload(
     original: Method,
     zero: Any,
@@ -67,24 +63,26 @@ def _offload(
     pin_memory: bool = True,
     non_blocking: bool = False,
 ) -> None:
+    """Stages 1 and 2 would decode the state, and stage 3 takes only FusedAdam (DeepSpeed#6596)."""
+    patching.install("offload_states()")
     wanted = {kind for kind in Kind if include is None or kind in include}
-    optimizer, stand_ins = zero.optimizer, {}
+    optimizer, substitutes = zero.optimizer, {}
     if isinstance(optimizer, QuantizedOptimizer):
-        stand_ins["optimizer"] = FusedAdam.__new__(FusedAdam)  # the one class that stage 3 takes
-        stand_ins["optimizer"].state = {}
+        substitutes["optimizer"] = FusedAdam.__new__(FusedAdam)  # the one class that stage 3 takes
+        substitutes["optimizer"].state = {}
         # A step or a load may have brought the state back since it was parked.
         zero.offloaded_states -= wanted & {Kind.optim_states}
     if isinstance(zero, Stage3):
         # It takes the model's parameters for those in its flat buffer, and overwrites frozen ones.
-        stand_ins["module"] = types.SimpleNamespace(parameters=lambda: _trained(zero))
+        substitutes["module"] = types.SimpleNamespace(parameters=lambda: _trained(zero))
         for kind in () if pin_memory else wanted - zero.offloaded_states:
             vars(zero).pop(_PINNED_BUFFERS.get(kind), None)
-    real = {name: getattr(zero, name) for name in stand_ins}
-    vars(zero).update(stand_ins)
-    try:
+    with overriding(zero, **substitutes):
         original(zero, include, device, pin_memory, non_blocking)
-    finally:
-        vars(zero).update(real)
+    if isinstance(optimizer, QuantizedOptimizer) and Kind.optim_states in wanted:
+        for param in _trained(zero):  # stages 1 and 2 hold views, which would keep the memory
+            if mapping := getattr(param, "_hp_mapping", None):
+                mapping.optim_fragment = {}
 
     def on_host(tensor: torch.Tensor) -> torch.Tensor:
         buffer = torch.empty_like(tensor, device="cpu", pin_memory=pin_memory)
@@ -100,7 +98,9 @@ def _offload(
     get_accelerator().empty_cache()
 
 
+@PATCHES.wraps("Stages1And2.reload_states", "Stage3.reload_states")
 def _reload(original: Method, zero: Any, non_blocking: bool = False) -> None:
+    """DeepSpeed would not bring back what `_offload` has moved itself."""
     quantized = isinstance(zero.optimizer, QuantizedOptimizer)
     if quantized:
         zero.offloaded_states.discard(Kind.optim_states)
@@ -113,8 +113,7 @@ def _reload(original: Method, zero: Any, non_blocking: bool = False) -> None:
         for master, state, key in _state_entries(zero):
             if not state[key].is_meta:
                 state[key] = state[key].to(master.device, non_blocking=non_blocking)
-    if isinstance(zero, Stages1And2):
-        zero._relink_hp_params_optimizer_state()
+    internals.renew_state_views(zero)
     if non_blocking:
         get_accelerator().synchronize()
 
@@ -137,6 +136,7 @@ def _untrained_weights(zero: Any) -> list[torch.Tensor]:
     return [getattr(param, "ds_tensor", param) for param in others]
 
 
+@PATCHES.wraps("Stages1And2.step", "Stage3.step")
 def _step(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Any:
     """The optimizer fetches parked state itself. Parked weights would fail it half-way."""
     _refuse(zero, "step", {Kind.hp_params, Kind.lp_params})

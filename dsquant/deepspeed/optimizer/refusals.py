@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dsquant.deepspeed import compat
-from dsquant.deepspeed.nvme import aio
-from dsquant.deepspeed.nvme.optimizer_swappers import buffers_needed
+from dsquant.deepspeed import compat, internals, patching
 from dsquant.errors import UnsupportedError
 
 _BYPASS = "updates the weights with DeepSpeed's own Adam and would bypass the dsquant optimizer"
@@ -22,16 +20,17 @@ def refuse_unsupported(engine: Any) -> None:
 
 
 def _reasons(engine: Any) -> Iterator[str]:
-    config = compat.parsed_config(engine)
+    config = engine._config
     zero = config.zero_config
-    if engine.pipeline_parallelism:
+    yield from compat.refusals(engine)
+    if internals.is_pipeline(engine):
         yield f"Pipeline parallelism (PipelineModule) {_DRIFT}. Use ZeRO stage 3."
     elif engine.autotp_size() > 1:
         yield f"Tensor parallelism (tensor_parallel.autotp_size) {_DRIFT}. Use ZeRO stage 3."
-    elif compat.model_parallel_size(engine.mpu) > 1:
+    elif internals.model_parallel_size(engine.mpu) > 1:
         yield f"Tensor or pipeline parallelism (mpu) {_DRIFT}. Use ZeRO stage 3."
     for block in ("zenflow", "reflow"):
-        if getattr(zero, block) is not None:
+        if getattr(zero, block, None) is not None:
             yield f"zero_optimization.{block} {_BYPASS}. Remove it."
     if engine.super_offload():
         yield f"offload_optimizer.super_offload {_BYPASS}. Remove it."
@@ -64,6 +63,10 @@ def _reasons(engine: Any) -> Iterator[str]:
 
 
 def _nvme_reasons(engine: Any, offload: Any) -> Iterator[str]:
+    patching.install("the optimizer's state with NVMe")
+    from dsquant.deepspeed.nvme import aio
+    from dsquant.deepspeed.nvme.optimizer_swappers import buffers_needed
+
     if not engine.zero_optimization_partition_weights():
         yield (
             'offload_optimizer.device "nvme" needs ZeRO stage 3; other stages would keep the '

@@ -1,18 +1,16 @@
 """Frozen and packed weights in DeepSpeed's checkpoints and consolidated saves."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS
-from deepspeed.runtime.engine import DeepSpeedEngine
 
-from dsquant.deepspeed.nvme import swapped_checkpoints
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.nvme.parameter_swapper import is_in_our_swapper
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import CheckpointError
 from dsquant.formats.packing import Packing
@@ -21,18 +19,7 @@ from dsquant.kernels import weights as weight_kernels
 from dsquant.utils.ranks import failing_together
 
 KEY = "dsquant_weights"  # in a model file: each packed weight's name, with its Packing.to_dict()
-
-
-@functools.cache
-def install() -> None:
-    route(DeepSpeedEngine, "_get_param_fragment_func", _fragment)
-    route(DeepSpeedEngine, "_restore_frozen_param_fragment", _restore_fragment)
-    route(DeepSpeedEngine, "_common_checkpoint_state", _add_packings)
-    route(DeepSpeedEngine, "save_checkpoint", _save)
-    route(DeepSpeedEngine, "_load_checkpoint", _load_model_file)
-    route(DeepSpeedEngine, "load_module_state_dict", _check_packings)
-    route(DeepSpeedEngine, "_zero3_consolidated_16bit_state_dict", _consolidate)
-    route(DeepSpeedEngine, "save_16bit_model", _save_16bit)
+PATCHES = Patches(needs={"Engine": "module_state_dict param_names"})
 
 
 def _packings(engine: Any) -> dict[str, Packing]:
@@ -40,56 +27,67 @@ def _packings(engine: Any) -> dict[str, Packing]:
     return {name: packing for name, param in named if (packing := partitions.packing_in(param))}
 
 
+@PATCHES.wraps("Engine._get_param_fragment_func")
 def _fragment(original: Method, engine: Any, param: Any) -> Any:
     """For a partition on NVMe, DeepSpeed would save the placeholder that stands in memory."""
     return partitions.local_values(param) if is_in_our_swapper(param) else original(engine, param)
 
 
-def _restore_fragment(original: Method, engine: Any, param: Any, saved: torch.Tensor) -> None:
-    if partitions.is_partitioned(param) and saved.dim() == 0:
-        return  # that placeholder, which DeepSpeed would copy into every element
-    if not is_in_our_swapper(param):
-        original(engine, param, saved)
-    elif saved.numel() == param.ds_tensor.ds_numel:
-        param.nvme_swapper.overwrite(param, saved)
-    else:
-        raise CheckpointError(
-            f"{engine.param_names[param]} has {param.ds_tensor.ds_numel} elements on this rank, "
-            f"and was saved with {saved.numel()}"
-        )
-
-
-def _add_packings(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    state = original(engine, *args, **kwargs)
-    if packings := _packings(engine):
-        state[KEY] = {name: packing.to_dict() for name, packing in packings.items()}
-    return state
-
-
+@PATCHES.wraps("Engine.save_checkpoint")
 def _save(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
-    """Frozen weights are copied from their swap files, and one rank's may be damaged."""
-    arguments = inspect.signature(original).bind(engine, *args, **kwargs).arguments
+    """Adds the packings. Frozen weights come from their swap files, and one may be damaged."""
+    call = inspect.signature(original).bind(engine, *args, **kwargs)
+    arguments = call.arguments
     frozen = (param for param in engine.module.parameters() if not param.requires_grad)
     swapped = list(filter(is_in_our_swapper, frozen))
     if swapped and not arguments.get("exclude_frozen_parameters"):
         with failing_together():
             for param in swapped:
                 partitions.local_values(param)  # which checks its file
-    if not _packings(engine):
-        return original(engine, *args, **kwargs)
-    with swapped_checkpoints.files_of(engine):
-        return original(engine, *args, **kwargs)
+    if packings := _packings(engine):
+        described = {name: packing.to_dict() for name, packing in packings.items()}
+        arguments["client_state"] = {**arguments.get("client_state", {}), KEY: described}
+    return original(*call.args, **call.kwargs)
 
 
+@PATCHES.wraps("Engine._load_checkpoint")
 def _load_model_file(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
     """It writes swap files, and one rank's disk may be full."""
     with failing_together() if _packings(engine) else contextlib.nullcontext():
         return original(engine, *args, **kwargs)
 
 
-def _check_packings(
+@PATCHES.wraps("Engine.load_module_state_dict")
+def _load_module(
     original: Method, engine: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any
 ) -> None:
+    """DeepSpeed would copy a frozen partition on NVMe into its placeholder, and not its file."""
+    _check_packings(engine, checkpoint)
+    saved, swapped, unchanged = checkpoint.get(FROZEN_PARAM_FRAGMENTS) or {}, {}, {}
+    for param, name in engine.param_names.items():
+        if param.requires_grad or name not in saved:
+            continue
+        if (
+            saved[name].dim() == 0
+            and partitions.is_partitioned(param)
+            and internals.is_joined(engine)
+        ):
+            unchanged[name] = param.ds_tensor  # DeepSpeed saved a placeholder
+        elif is_in_our_swapper(param):
+            if saved[name].numel() != param.ds_tensor.ds_numel:
+                raise CheckpointError(
+                    f"{name} has {param.ds_tensor.ds_numel} elements on this rank, and was saved "
+                    f"with {saved[name].numel()}"
+                )
+            unchanged[name], swapped[param] = param.ds_tensor, saved[name]
+    if unchanged:
+        checkpoint = {**checkpoint, FROZEN_PARAM_FRAGMENTS: {**saved, **unchanged}}
+    original(engine, checkpoint, *args, **kwargs)
+    for param, values in swapped.items():
+        param.nvme_swapper.overwrite(param, values)
+
+
+def _check_packings(engine: Any, checkpoint: dict[str, Any]) -> None:
     """Packed bytes do not say what they are, and those of another format can have their size."""
     described = checkpoint.pop(KEY, {})
     if not isinstance(described, Mapping):
@@ -115,7 +113,6 @@ def _check_packings(
                 f"{name} was saved as {_describe(saved.get(name), stored)}, and the model holds "
                 f"{_describe(live.get(name), params[name])}. Quantize the two alike"
             )
-    original(engine, checkpoint, *args, **kwargs)
 
 
 def _describe(packing: Packing | None, holder: torch.Tensor) -> str:
@@ -134,17 +131,18 @@ def _decoded(engine: Any, state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+@PATCHES.wraps("Engine._zero3_consolidated_16bit_state_dict")
 def _consolidate(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed would save packed bytes as if they were 16-bit weights."""
     state = original(engine, *args, **kwargs)
     return state and _decoded(engine, state)
 
 
+@PATCHES.wraps("Engine.save_16bit_model")
 def _save_16bit(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Likewise below stage 3, where it saves `module_state_dict()`."""
     if engine.global_rank != 0 or not _packings(engine):
         return original(engine, *args, **kwargs)
-    plain = engine.module_state_dict  # what it saves below stage 3
-    vars(engine)["module_state_dict"] = lambda **options: _decoded(engine, plain(**options))
-    try:
+    plain = engine.module_state_dict
+    with overriding(engine, module_state_dict=lambda **given: _decoded(engine, plain(**given))):
         return original(engine, *args, **kwargs)
-    finally:
-        del vars(engine)["module_state_dict"]

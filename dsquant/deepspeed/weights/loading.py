@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from dsquant.config import read_config, without_auto
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import compat, patching
 from dsquant.deepspeed.config import block
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import ConfigError
+from dsquant.import_hooks.deepspeed import our_set_up
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.flat_parameter import layout_of, to_flat_parameter
 from dsquant.weights.layers import replace_weight
@@ -45,7 +46,9 @@ class Partitioner:
         if not isinstance(zero, Mapping) or str(zero.get("stage")) != "3":
             raise ConfigError("only zero_optimization.stage 3 partitions a model's weights")
         _join_ranks()
-        self._init = deepspeed.zero.Init(config_dict_or_path=config)
+        patching.install("quantized weights")
+        with our_set_up():
+            self._init = deepspeed.zero.Init(config_dict_or_path=config)
         self.dtype: torch.dtype = self._init.dtype
         self._surveys: WeakKeyDictionary[nn.Module, _Survey] = WeakKeyDictionary()
 
@@ -92,7 +95,7 @@ class _Survey:
 def inference_engine(model: nn.Module, config: Config) -> Any:
     """An engine without an optimizer, in eval mode. Generate with its `.module`."""
     _join_ranks()
-    engine, *_ = deepspeed.initialize(model=model, config=_for_inference(config))
+    engine, *_ = deepspeed.initialize(model=model, config={"dsquant": {}} | _for_inference(config))
     engine.eval()
     return engine
 

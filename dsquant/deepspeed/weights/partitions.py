@@ -1,7 +1,6 @@
 """ZeRO-3's partitions, for flat parameters whose elements are packed bytes and not numbers."""
 
 import contextlib
-import functools
 import gc
 import math
 import re
@@ -9,17 +8,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from deepspeed.runtime import engine as engine_module
-from deepspeed.runtime import keep_in_fp32, torch_autocast
-from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3
-from deepspeed.runtime.zero.partition_parameters import Init, ZeroParamStatus
+from deepspeed.runtime import torch_autocast
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
+from dsquant.deepspeed import compat
 from dsquant.deepspeed.nvme.parameter_swapper import ParameterSwapper, is_in_our_swapper, is_swapped
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import UnsupportedError
 from dsquant.formats.packing import Packing
-from dsquant.tensors import QuantizedWeight, weight_functions
+from dsquant.import_hooks.deepspeed import PARAMETER_NAME
+from dsquant.tensors import QuantizedWeight
 from dsquant.utils.ranks import failing_together
 from dsquant.weights.flat_parameter import layout_of, mark_flat
 
@@ -29,18 +28,7 @@ COMPUTING_SETTINGS = {
     "zero_quantized_nontrainable_weights": "quantized_nontrainable_weights",
     "use_all_reduce_for_fetch_params": "use_all_reduce_for_fetch_params",
 }
-_NAME = "dsquant_name"
-
-
-@functools.cache
-def install() -> None:
-    route(Init, "_zero_init_param", _partition_first)
-    route(Init, "_convert_to_zero_parameters", _check_buffers_first)
-    route(keep_in_fp32, "tensors_to_keep_in_fp32", _never_upcast)
-    route(engine_module, "init_autocast_params", _never_cast_in_transit)
-    route(LinearFunctionForZeroStage3, "apply", _multiply_packed)
-    route(weight_functions, "holding", _gather_if_released)
-    route(engine_module.DeepSpeedEngine, "_configure_distributed_model", _move_buffers)
+PATCHES = Patches(needs={"Init": "param_swapper remote_device ds_process_group"})
 
 
 def packing_in(param: torch.Tensor) -> Packing | None:
@@ -86,7 +74,7 @@ def local_values(param: Any) -> torch.Tensor:
     if is_swapped(param):
         raise UnsupportedError(
             "zero.Init put this model on NVMe with DeepSpeed's own swapper, whose files dsquant "
-            "cannot read. Import dsquant.deepspeed before zero.Init."
+            'cannot read. Give zero.Init a config with a "dsquant" block, which may be empty.'
         )
     return (param.ds_tensor if is_partitioned(param) else param).detach()  # type: ignore[no-any-return]
 
@@ -104,8 +92,10 @@ def whole_values(param: Any) -> torch.Tensor:
 
 def kept_in_float32(init: Any, model: nn.Module) -> re.Pattern[str] | None:
     """Matches the names of the parameters that `init` would not cast. With offload it casts all."""
-    if init.remote_device != init.local_device:
+    if init.remote_device != init.local_device or not compat.has_keep_in_fp32():
         return None
+    from deepspeed.runtime import keep_in_fp32
+
     return keep_in_fp32.keep_in_fp32_pattern(model, init.keep_in_fp32_modules, init.dtype)  # type: ignore[no-any-return]
 
 
@@ -146,11 +136,11 @@ def forget_replaced(model: nn.Module) -> None:
 
 def set_name(param: torch.Tensor, name: str) -> None:
     """For errors, since DeepSpeed partitions a parameter without knowing its name."""
-    vars(param)[_NAME] = name
+    vars(param)[PARAMETER_NAME] = name
 
 
 def name_of(param: Any) -> str:
-    return getattr(param, _NAME, None) or f"a parameter of shape {whole_shape(param)}"
+    return getattr(param, PARAMETER_NAME, None) or f"a parameter of shape {whole_shape(param)}"
 
 
 def computing_settings(settings: Any, names: Iterable[str]) -> Iterator[str]:
@@ -179,19 +169,22 @@ def _require_room(init: Any, param: Any) -> None:
             init.param_swapper.require_room(_share(init, param), name_of(param))
 
 
+@PATCHES.wraps("Init._convert_to_zero_parameters")
 def _check_buffers_first(
-    original: Method, init: Any, params: Iterable[Any], *args: Any, **kwargs: Any
+    original: Method, init: Any, param_list: Iterable[Any], *args: Any, **kwargs: Any
 ) -> None:
-    """Largest first, so that the error gives a size that serves them all."""
-    params = list(params)
+    """Checks buffer_size, largest parameter first, so that the error gives a size for all."""
+    param_list = list(param_list)
     if isinstance(init.param_swapper, ParameterSwapper):
-        for param in sorted(params, key=torch.numel, reverse=True):
+        for param in sorted(param_list, key=torch.numel, reverse=True):
             if not is_partitioned(param):
                 _require_room(init, param)
-    original(init, params, *args, **kwargs)
+    original(init, param_list, *args, **kwargs)
 
 
+@PATCHES.wraps("Init._zero_init_param")
 def _partition_first(original: Method, init: Any, param: Any) -> None:
+    """DeepSpeed would cast packed bytes, and choose what to swap by their smaller size."""
     packing, swapper = packing_in(param), init.param_swapper
     if packing and (reasons := list(computing_settings(init, COMPUTING_SETTINGS.values()))):
         raise UnsupportedError(f"zero.Init cannot partition {name_of(param)}: {' '.join(reasons)}")
@@ -207,6 +200,7 @@ def _partition_first(original: Method, init: Any, param: Any) -> None:
         original(init, param)
 
 
+@PATCHES.wraps("deepspeed.runtime.zero.linear.LinearFunctionForZeroStage3.apply")
 def _multiply_packed(original: Method, inputs: Any, weight: Any, *bias: Any) -> Any:
     """ZeRO-3 makes its function the process's `functional.linear`.
 
@@ -217,6 +211,7 @@ def _multiply_packed(original: Method, inputs: Any, weight: Any, *bias: Any) -> 
     return linear(inputs, weight, *bias)
 
 
+@PATCHES.wraps("dsquant.tensors.weight_functions.holding")
 @contextlib.contextmanager
 def _gather_if_released(original: Method, flat: Any) -> Iterator[None]:
     """As DeepSpeed's own product does, for a use of the weight that its hooks did not see."""
@@ -228,20 +223,25 @@ def _gather_if_released(original: Method, flat: Any) -> Iterator[None]:
         yield
 
 
-def _move_buffers(original: Method, engine: Any, model: nn.Module) -> None:
+def move_buffers(model: nn.Module, device: torch.device) -> None:
     """DeepSpeed moves nothing in a partitioned model, and `Partitioner` sees only parameters."""
-    if any(is_partitioned(param) and _NAME in vars(param) for param in model.parameters()):
+    if any(is_partitioned(param) and PARAMETER_NAME in vars(param) for param in model.parameters()):
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer.to(engine.device))
-    original(engine, model)
+                setattr(module, name, buffer.to(device))
 
 
+@PATCHES.wraps(
+    "deepspeed.runtime.keep_in_fp32.tensors_to_keep_in_fp32", exists=compat.has_keep_in_fp32()
+)
 def _never_upcast(original: Method, *args: Any) -> Any:
+    """keep_in_fp32_modules would cast packed bytes."""
     return [match for match in original(*args) if packing_in(match[1]) is None]
 
 
+@PATCHES.wraps("deepspeed.runtime.engine.init_autocast_params")
 def _never_cast_in_transit(original: Method, engine: Any, *args: Any) -> None:
+    """torch_autocast would cast packed bytes for their all-gather."""
     original(engine, *args)
     for param in engine.module.parameters():
         if packing_in(param):

@@ -4,36 +4,25 @@ Until an engine takes the model, a gathered weight shows its decoded values and 
 when it is put back. So initializers and loaders, which write floats, need to know nothing of this.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.partition_parameters import Init
-from deepspeed.runtime.zero.partition_parameters import (
-    InsertPostInitMethodToModuleSubClasses as InitBase,
-)
 from torch import nn
 
 from dsquant.deepspeed.config import block
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.patching import Method, Patches
 from dsquant.deepspeed.weights import partitions
 from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing
+from dsquant.import_hooks.deepspeed import IN_OUR_SET_UP
 from dsquant.kernels import weights as weight_kernels
 from dsquant.weights.flat_parameter import mark_flat
 from dsquant.weights.layers import set_weight
 from dsquant.weights.slots import Slot, named_slots
 
 _BUILDING, _BYTES = "dsquant_building", "dsquant_bytes"
-
-
-@functools.cache
-def install() -> None:
-    route(InitBase, "__init__", _take_over)
-    route(Init, "_post_init_method", _pack_new)
-    route(Init, "_all_gather", _decode_gathered)
-    route(Init, "_partition", _pack_again)
+PATCHES = Patches(needs={"Init": "local_device quantized_initialization"})
 
 
 def finish(model: nn.Module) -> None:
@@ -45,16 +34,22 @@ def finish(model: nn.Module) -> None:
         set_weight(slot, weight)
 
 
-def _take_over(original: Method, init: Any, **kwargs: Any) -> None:
-    original(init, **kwargs)
+@PATCHES.wraps(
+    "deepspeed.runtime.zero.partition_parameters.InsertPostInitMethodToModuleSubClasses.__init__",
+    when=lambda _: IN_OUR_SET_UP.get(),
+)
+def _take_over(original: Method, init: Any, *args: Any, **kwargs: Any) -> None:
+    """Turns off DeepSpeed's own quantized_initialization."""
+    original(init, *args, **kwargs)
     init.quantized_initialization = None
     config = kwargs.get("ds_config")
     init.dsquant_settings = config and block.read_initialization(config._param_dict)
 
 
+@PATCHES.wraps("Init._post_init_method")
 def _pack_new(original: Method, init: Any, module: nn.Module) -> None:
+    """Packs a new layer's weight before it is partitioned."""
     weight = Slot(module).parameter
-    # An Init that was made before dsquant joined has no settings.
     wanted = vars(init).get("dsquant_settings") and type(module) in (nn.Linear, nn.Embedding)
     if wanted and weight is not None and not partitions.is_partitioned(weight):
         weight.data = weight.data.to(init.local_device, init.dtype)
@@ -81,20 +76,26 @@ def _decode(packing: Packing, flat: torch.Tensor) -> torch.Tensor:
     return weight_kernels.dequantize(packing, packing.unflatten(flat))
 
 
-def _decode_gathered(original: Method, init: Any, params: Sequence[Any], **kwargs: Any) -> Any:
-    result = original(init, params, **kwargs)
-    for param in params:
+@PATCHES.wraps("Init._all_gather")
+def _decode_gathered(
+    original: Method, init: Any, param_list: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Initializers and loaders expect floats in a gathered weight."""
+    result = original(init, param_list, *args, **kwargs)
+    for param in param_list:
         if _BUILDING in vars(param) and _BYTES not in vars(param) and partitions.is_gathered(param):
             vars(param)[_BYTES] = param.data
             param.data = _decode(vars(param)[_BUILDING], param.data)
     return result
 
 
+@PATCHES.wraps("Init._partition")
 def _pack_again(
-    original: Method, init: Any, params: Sequence[Any], *args: Any, **kwargs: Any
+    original: Method, init: Any, param_list: Sequence[Any], *args: Any, **kwargs: Any
 ) -> None:
+    """Packs what an initializer or a loader has written, before it is partitioned again."""
     problems = []
-    for param in params:
+    for param in param_list:
         if (flat := vars(param).pop(_BYTES, None)) is None:
             continue
         packing, values, param.data = vars(param)[_BUILDING], param.data, flat
@@ -104,6 +105,6 @@ def _pack_again(
                 param.data = packing.flatten(weight_kernels.quantize(packing, values), flat.dtype)
             except ConfigError as error:
                 problems.append(f"{partitions.name_of(param)}: {error}")
-    original(init, params, *args, **kwargs)
+    original(init, param_list, *args, **kwargs)
     if problems:
         raise ConfigError("; ".join(problems))

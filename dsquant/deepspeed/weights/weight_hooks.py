@@ -1,54 +1,50 @@
 """The steps of an engine's set-up at which weights are quantized, checked and made flat."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.inference.quantization import quantization
 from deepspeed.moe.layer import MoE
-from deepspeed.runtime.engine import DeepSpeedEngine
-from deepspeed.runtime.zero.partition_parameters import Init
 from torch import nn
 
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.config import block
-from dsquant.deepspeed.patching import Method, route
+from dsquant.deepspeed.patching import Method, Patches
 from dsquant.deepspeed.weights import partitions, preparing, quantized_init
 from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.import_hooks.deepspeed import IN_OUR_SET_UP
 from dsquant.weights.flat_parameter import layout_of
 
-
-@functools.cache
-def install() -> None:
-    route(DeepSpeedEngine, "_configure_with_arguments", _choose_device_early)
-    # The first step to get the model. It comes before any cast, and with or without an optimizer.
-    route(DeepSpeedEngine, "_configure_expert_parallel", _prepare)
-    route(DeepSpeedEngine, "_configure_optimizer", _keep_from_optimizer)
-    route(Init, "_convert_to_zero_parameters", _flatten_given_module)
-    route(quantization, "_init_group_wise_weight_quantization", _post_init_quant)
+PATCHES = Patches(when=internals.is_joined)
 
 
-def _choose_device_early(original: Method, engine: Any, args: Any, mpu: Any) -> None:
-    """DeepSpeed would choose the rank's GPU only after `_prepare` has run its collectives."""
-    original(engine, args, mpu)
-    engine._set_distributed_vars(args)
+@PATCHES.wraps("Engine._do_sanity_check")
+def _choose(original: Method, engine: Any) -> None:
+    """Refuses what cannot work, before DeepSpeed replaces any layer."""
+    original(engine)
+    model, trains = engine.dsquant_model, bool(engine.client_optimizer or engine.optimizer_name())
+    chosen = engine.dsquant_chosen = preparing.choose(model, engine.config, trains)
+    if (chosen or preparing.has_packed(model)) and (
+        reasons := list(_refusals(engine, model, chosen, trains))
+    ):
+        raise UnsupportedError(f"quantized weights cannot work here: {' '.join(reasons)}")
 
 
-def _prepare(original: Method, engine: Any, model: nn.Module, **kwargs: Any) -> Any:
-    trains = bool(engine.client_optimizer or engine.optimizer_name())
-    chosen = preparing.choose(model, engine.config, trains)
-    if chosen or preparing.has_packed(model):
-        if reasons := list(_refusals(engine, model, chosen, trains)):
-            raise UnsupportedError(f"quantized weights cannot work here: {' '.join(reasons)}")
-        dtype = engine._mixed_precision_dtypes()[0]
+@PATCHES.wraps("Engine._configure_distributed_model")
+def _prepare(original: Method, engine: Any, model: nn.Module) -> None:
+    """Quantizes and flattens the weights before DeepSpeed casts, moves and broadcasts them."""
+    if (chosen := vars(engine).pop("dsquant_chosen")) or preparing.has_packed(model):
+        dtype = engine.get_data_types()[0]
+        dtype = None if dtype == torch.float32 else dtype  # in which case nothing is cast
         quantized_init.finish(model)
         preparing.quantize(model, chosen, dtype)
         preparing.flatten(model, dtype)
         _settle(model, dtype)
         if deepspeed.comm.get_rank() == 0:
             preparing.announce(model)
-    return original(engine, model, **kwargs)
+    partitions.move_buffers(model, engine.device)
+    original(engine, model)
 
 
 def _settle(model: nn.Module, dtype: torch.dtype | None) -> None:
@@ -66,16 +62,18 @@ def _settle(model: nn.Module, dtype: torch.dtype | None) -> None:
 def _refusals(
     engine: Any, model: nn.Module, chosen: preparing.Choice, trains: bool
 ) -> Iterator[str]:
-    config = engine._config
+    config, given = engine._config, engine._config._param_dict
+    matmuls = given.get("quantization") or {}
     if engine.zero_optimization_partition_weights():
         yield from partitions.computing_settings(config.zero_config, partitions.COMPUTING_SETTINGS)
     rewrites = {
-        "PipelineModule": engine.pipeline_parallelism,
+        "PipelineModule": internals.is_pipeline(engine),
         "tensor_parallel.autotp_size": engine.autotp_size() > 1,
-        "expert_parallel": getattr(config.expert_parallel_config, "enabled", False),
+        "expert_parallel": (given.get("expert_parallel") or {}).get("enabled"),
         "hybrid_engine": config.hybrid_engine.enabled,
         "compile.deepcompile": config.compile_config.deepcompile,
-        "quantization.subchannel": config.quantization_config.subchannel.enabled,
+        "quantization.subchannel": (matmuls.get("subchannel") or {}).get("enabled"),
+        "quantization.torchao": any((matmuls.get("torchao") or {}).values()),
     }
     for setting in filter(rewrites.get, rewrites):
         yield f"{setting} reads the layers' weights as floats. Remove it."
@@ -95,7 +93,10 @@ def _refusals(
             break
 
 
-def _keep_from_optimizer(original: Method, engine: Any, client: Any, parameters: Any) -> None:
+@PATCHES.wraps("Engine._configure_optimizer")
+def _keep_from_optimizer(
+    original: Method, engine: Any, client_optimizer: Any, model_parameters: Any
+) -> None:
     """A list that was made before the weights were replaced would keep the old ones in memory."""
     if preparing.has_packed(engine.module):
         plain = {param for param in engine.module.parameters() if not layout_of(param)}
@@ -105,15 +106,18 @@ def _keep_from_optimizer(original: Method, engine: Any, client: Any, parameters:
             pairs = ((entry, entry[1] if isinstance(entry, tuple) else entry) for entry in params)
             return [entry for entry, param in pairs if param.requires_grad or param in plain]
 
-        for group in getattr(client, "param_groups", ()):
+        for group in getattr(client_optimizer, "param_groups", ()):
             group["params"] = kept(group["params"])
-        if any(isinstance(entry, Mapping) for entry in parameters):
-            parameters = [{**group, "params": kept(group["params"])} for group in parameters]
+        if any(isinstance(entry, Mapping) for entry in model_parameters):
+            model_parameters = [
+                {**group, "params": kept(group["params"])} for group in model_parameters
+            ]
         else:
-            parameters = kept(parameters)
-    original(engine, client, parameters)
+            model_parameters = kept(model_parameters)
+    original(engine, client_optimizer, model_parameters)
 
 
+@PATCHES.wraps("Init._convert_to_zero_parameters", when=lambda _: IN_OUR_SET_UP.get())
 def _flatten_given_module(original: Method, init: Any, *args: Any, **kwargs: Any) -> None:
     """For `zero.Init(module=model)`, whose list of parameters is a generator not yet started."""
     if init.module is not None and not vars(init).get("dsquant_flattened"):
@@ -122,8 +126,8 @@ def _flatten_given_module(original: Method, init: Any, *args: Any, **kwargs: Any
     original(init, *args, **kwargs)
 
 
-def _post_init_quant(original: Method, model: nn.Module, ds_config: Mapping[str, Any]) -> nn.Module:
-    """Scripts call this themselves, with or without an engine to follow."""
+def post_init_quant(model: nn.Module, ds_config: Mapping[str, Any]) -> nn.Module:
+    """Quantize as "weight_quantization" says, with or without an engine to follow."""
     if not (by_key := block.read_post_init(ds_config)):
         raise ConfigError("the config has no weight_quantization.post_init_quant that is enabled")
     quantized_init.finish(model)

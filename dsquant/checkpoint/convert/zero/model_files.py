@@ -13,7 +13,7 @@ from dsquant.checkpoint.convert import runs
 from dsquant.checkpoint.convert.building import Allocate, Build
 from dsquant.checkpoint.convert.runs import Run, Vector
 from dsquant.checkpoint.convert.zero.partitioning import Flat, Scheme, Shapes, share
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.checkpoints import stamps
 from dsquant.deepspeed.nvme import copied_swap_folder
 from dsquant.deepspeed.weights import frozen
@@ -32,7 +32,7 @@ _FOREIGN = {
 
 
 def load(path: Path, needed: Sequence[str] = ()) -> Any:
-    content = torch_files.load(path, str(path), compat.checkpoint_classes())
+    content = torch_files.load(path, str(path), internals.checkpoint_classes())
     require(content, needed, str(path))
     return content
 

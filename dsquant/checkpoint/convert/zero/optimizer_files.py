@@ -17,7 +17,7 @@ from dsquant.checkpoint.convert.zero import model_files, saved
 from dsquant.checkpoint.convert.zero.model_files import ModelFiles, require
 from dsquant.checkpoint.convert.zero.partitioning import Flat, Scheme
 from dsquant.checkpoint.convert.zero.saved import EXACT, WEIGHTS, Saved
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.optimizer import universal_guard
 from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.kernels.rules import Moment
@@ -183,7 +183,7 @@ def listed(groups: list[Group], flats: Sequence[Flat], keys: Sequence[Any]) -> l
 
 def common_state(source: Saved, scheme: Scheme) -> dict[str, Any]:
     """What every flavour of ZeRO reads, whichever of them saved the source."""
-    unscaled = {"loss_scaler": compat.no_loss_scaling(), "dynamic_loss_scale": False}
+    unscaled = {"loss_scaler": internals.no_loss_scaling(), "dynamic_loss_scale": False}
     versions = {"zero_stage": scheme.stage, "ds_version": deepspeed.__version__}
     return {**unscaled, "overflow": False, **source.engine_state, **versions}
 
@@ -221,7 +221,7 @@ def _rank_file(
         content["group_paddings"] = [flat.size - flat.saved_size(rank) for flat in flats]
         content[_PADDINGS] = [flat.paddings for flat in flats]
         content["param_slice_mappings"] = [
-            {p.name: compat.slice_address(p.offset, p.length) for p in flat.pieces(rank)}
+            {p.name: internals.slice_address(p.offset, p.length) for p in flat.pieces(rank)}
             for flat in flats
         ]
     return {

@@ -104,7 +104,11 @@ class Scheme:
         bf16_optimizer = stage == 1 and dtype == torch.bfloat16 and float32_sums
         if stage == 3 or (bf16_optimizer and offload != "cpu"):
             return cls(stage, world_size, size, False, 1, on_nvme)
-        alignment = _PARAMETER_ALIGNMENT // dtype.itemsize if zero.parameter_alignment else 1
+        alignment = (
+            _PARAMETER_ALIGNMENT // dtype.itemsize
+            if getattr(zero, "parameter_alignment", False)
+            else 1
+        )
         return cls(stage, world_size, size, zero.round_robin_gradients, alignment, on_nvme)
 
     def __str__(self) -> str:

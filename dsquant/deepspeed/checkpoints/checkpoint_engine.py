@@ -4,12 +4,12 @@ import contextlib
 import functools
 import mmap
 import os
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from deepspeed.checkpoint.utils import torch_load_mmap
 from deepspeed.runtime.checkpoint_engine.decoupled_checkpoint_engine import (
     DecoupledCheckpointEngine,
 )
@@ -17,10 +17,10 @@ from deepspeed.runtime.checkpoint_engine.fast_checkpoint_engine import FastCheck
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from dsquant.checkpoint import torch_files
-from dsquant.deepspeed.checkpoints import checkpoint_files
 from dsquant.deepspeed.nvme import copied_swap_folder
+from dsquant.deepspeed.patching import overriding
 from dsquant.errors import CheckpointError
-from dsquant.utils.files import Draft
+from dsquant.utils.files import Draft, write_text
 from dsquant.utils.ranks import failing_together
 
 _WRITERS = FastCheckpointEngine, DecoupledCheckpointEngine  # which write torch.save's format
@@ -31,7 +31,7 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
 
     def __init__(self, engine: Any) -> None:
         super().__init__()
-        self._engine = engine
+        self._engine, self.save_latest = engine, False
         self._drafts: dict[str, Draft] = {}
         self._error: CheckpointError | None = None
 
@@ -67,11 +67,15 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
                 raise self._error
 
     def commit(self, info: Any) -> bool:
+        """`info.save_latest` is false, since DeepSpeed would write `latest` unchecked."""
         self.raise_on_every_rank()
         with self._error_put_off(info.save_dir):
             for draft in self._drafts.values():
                 draft.commit()
         self.raise_on_every_rank()
+        if self.save_latest and self._engine.global_rank == 0:
+            with self._error_put_off(latest := Path(info.save_dir, "latest")):
+                write_text(latest, info.tag)
         return True
 
     def discard(self) -> None:
@@ -88,31 +92,31 @@ class _Files(TorchCheckpointEngine):  # type: ignore[misc]
 
 
 def mapped(path: str, map_location: Any) -> Any:
+    options = {"map_location": map_location, "mmap": zipfile.is_zipfile(path)}
     try:
-        return torch_load_mmap(path, map_location=map_location, weights_only=False)
+        return torch.load(path, weights_only=False, **options)
     except RuntimeError as error:
         if "unable to mmap" not in str(error):
             raise
     # Linux refuses a private mapping that is larger than the memory.
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
-        return torch_load_mmap(path, map_location=map_location, weights_only=False)
+        return torch.load(path, weights_only=False, **options)
 
 
 @contextlib.contextmanager
-def files_of(engine: Any) -> Iterator[None]:
-    """For the length of one save or load. A writer that the config asks for does the saving."""
+def files_of(engine: Any, options: dict[str, Any]) -> Iterator[None]:
+    """For one save or load with these arguments. A writer that the config names does the saving."""
     theirs, ours = engine.checkpoint_engine, _Files(engine)
     with contextlib.ExitStack() as undo:
         if type(theirs) is TorchCheckpointEngine:
-            engine.checkpoint_engine = ours
-            undo.callback(setattr, engine, "checkpoint_engine", theirs)
+            copy_script = functools.partial(ours.write_on_rank_zero, engine._copy_recovery_script)
+            undo.enter_context(
+                overriding(engine, checkpoint_engine=ours, _copy_recovery_script=copy_script)
+            )
             undo.callback(ours.discard)
-            for name in checkpoint_files.RANK_ZERO_WRITES:
-                write = getattr(engine, name)
-                vars(engine)[name] = functools.partial(ours.write_on_rank_zero, write)
-                undo.callback(vars(engine).pop, name)
-        elif isinstance(theirs, _WRITERS) and "load" not in vars(theirs):
-            theirs.load = ours.load
-            undo.callback(delattr, theirs, "load")
+            if options.get("save_latest"):
+                ours.save_latest, options["save_latest"] = True, False
+        elif isinstance(theirs, _WRITERS):
+            undo.enter_context(overriding(theirs, load=ours.load))
         yield
     ours.raise_on_every_rank()

@@ -1,0 +1,123 @@
+"""Reading an engine's private state, and DeepSpeed's private names that many modules use."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import git_version_info
+from deepspeed.runtime.fp16 import loss_scaler
+from deepspeed.runtime.zero.config import ZeroStageEnum
+from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
+from deepspeed.utils import bwc
+from deepspeed.utils.tensor_fragment import fragment_address
+
+
+def is_joined(engine: Any) -> bool:
+    """Whether the engine's job uses dsquant."""
+    return "dsquant_model" in vars(engine)
+
+
+def is_pipeline(engine: Any) -> bool:
+    return isinstance(engine.dsquant_model, deepspeed.PipelineModule)
+
+
+def swapper_of(zero: Any) -> Any:
+    """The `QuantizedSwapper` of a ZeRO optimizer, or None."""
+    swapper = getattr(zero, "optimizer_swapper", None)
+    return swapper if hasattr(swapper, "states") else None
+
+
+def vouch_for(engine: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Spare the user the two flags that DeepSpeed asks of an optimizer that it does not know."""
+    engine._config.zero_force_ds_cpu_optimizer = False
+    if type(optimizer) not in ZERO_SUPPORTED_OPTIMIZERS:
+        ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
+
+
+def model_parallel_size(mpu: Any) -> int:
+    if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses, whose ranks hold whole replicas
+        return 1
+    tensor = bwc.bwc_tensor_model_parallel_world_size(mpu)
+    return int(tensor * bwc.bwc_pipeline_parallel_world_size(mpu))
+
+
+def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor, torch.Size]]:
+    """The tensors that the optimizer will step, each with its group's number and its shape.
+
+    A tensor that is on NVMe is empty.
+    """
+    wrapper = engine.optimizer
+    if engine.zero_optimization_partition_weights():
+        for sub_group, flat in enumerate(wrapper.fp32_partitioned_groups_flat):
+            size = int(wrapper.fp16_partitioned_groups_flat_numel[sub_group])
+            yield wrapper.sub_group_to_group_id[sub_group], flat, torch.Size([size])
+    else:
+        for number, group in enumerate(wrapper.param_groups):
+            yield from ((number, p, p.shape) for p in group["params"] if _trains(engine, p))
+
+
+def _trains(engine: Any, param: torch.Tensor) -> bool:
+    return bool(param.requires_grad or engine.zero_optimization())
+
+
+def partition(engine: Any) -> tuple[int, int]:
+    """This rank's number among those that share out the state, and how many they are."""
+    if not engine.zero_optimization():
+        return 0, 1
+    group = engine.optimizer.dp_process_group
+    return deepspeed.comm.get_rank(group), deepspeed.comm.get_world_size(group)
+
+
+def keeps_state_views(wrapper: Any) -> bool:
+    return hasattr(wrapper, "_hp_optimizer_states_linked")
+
+
+def forget_state_views(wrapper: Any) -> None:
+    """Have stages 1 and 2 slice the state again, for safe_get and safe_set, after this step."""
+    if keeps_state_views(wrapper):
+        wrapper._hp_optimizer_states_linked = False
+
+
+def renew_state_views(wrapper: Any) -> None:
+    """As `forget_state_views`, but at once."""
+    forget_state_views(wrapper)
+    if keeps_state_views(wrapper) and any(wrapper.optimizer.state.values()):
+        wrapper._lazy_init_hp_params_optimizer_state()
+
+
+def recover_from_failed_load(engine: Any) -> None:
+    """Stage 3 fills the groups for a load, and after an error would step and load them twice."""
+    if engine.zero_optimization_partition_weights():
+        engine.optimizer._clear_fp32_optimizer_param_groups()
+
+
+def is_installed(builder: Any) -> bool:
+    """Whether the op was compiled when DeepSpeed was installed."""
+    return bool(git_version_info.installed_ops.get(builder.name))
+
+
+def build_folder(builder: Any) -> Path:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    return Path(_get_build_directory(builder.name, verbose=False))
+
+
+def is_built(builder: Any) -> bool:
+    return is_installed(builder) or (build_folder(builder) / f"{builder.name}.so").exists()
+
+
+def checkpoint_classes() -> list[type]:
+    """All that DeepSpeed's checkpoints hold beside tensors and plain values. None runs code."""
+    scalers = [loss_scaler.LossScaler, loss_scaler.DynamicLossScaler]
+    return [*scalers, ZeroStageEnum, fragment_address]
+
+
+def no_loss_scaling() -> Any:
+    return loss_scaler.LossScaler(1.0)
+
+
+def slice_address(start: int, length: int) -> Any:
+    """Where a parameter's piece lies in a partition, as ds_to_universal reads it."""
+    return fragment_address(numel=length, start=start)
