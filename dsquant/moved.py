@@ -17,6 +17,31 @@ MOVED = {
     "optim.options": "optim.build.arguments",
     "weights.carrier": "weights.flat_parameter",
 }
+# Fields of `kernels.rules.Scalars`, which a subclass of an optimizer fills in.
+RENAMED_FIELDS = {
+    **{f"rate{k}": f"one_minus_beta{k}" for k in (1, 2, 3)},
+    **{f"slack{k}": f"{nth}_tolerance" for k, nth in enumerate(("first", "second", "third"), 1)},
+    "step1": "step_size",
+    "step3": "slow_step_size",
+    "unbias2": "inverse_root_bias",
+    "own_size3": "slow_error_weight",
+    "grad_step": "nesterov_step_size",
+}
+
+
+def keep_old_fields(named_tuple: Any) -> Any:
+    """A class decorator: the old names still work as keywords and as attributes."""
+
+    def translating(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **fields: method(
+            *args, **{RENAMED_FIELDS.get(name, name): value for name, value in fields.items()}
+        )
+
+    named_tuple.__new__ = translating(named_tuple.__new__)
+    named_tuple._replace = translating(named_tuple._replace)
+    for old, new in RENAMED_FIELDS.items():
+        setattr(named_tuple, old, getattr(named_tuple, new))
+    return named_tuple
 
 
 def forward(module: str) -> Callable[[str], Any]:

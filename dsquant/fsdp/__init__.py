@@ -1,6 +1,3 @@
-"""What FSDP1, FSDP2 and DTensor ask of optimizer state. Nothing here needs to be switched on.
+"""What FSDP1, FSDP2 and DTensor ask of state and weights. `import dsquant` switches it all on."""
 
-dtensors: a DTensor's local shard, and back (FSDP2 and tensor parallelism).
-shard_layout: how the blocks of quantized state fall on those shards.
-flat_parameters: recognising FSDP1's parameters, and their size before sharding.
-"""
+from dsquant.fsdp import weight_buffers  # noqa: F401  (it wraps functions of PyTorch's)

@@ -1,6 +1,6 @@
 """Getting at a DTensor's local shard, and back. Every function also takes a plain tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def cut_dimensions(tensor: torch.Tensor) -> list[int]:
     return [placement.dim for placement in placements if not placement.is_replicate()]
 
 
-def local_shape(shape: Iterable[int], like: torch.Tensor | None) -> tuple[int, ...]:
+def local_shape(shape: Sequence[int], like: torch.Tensor | None) -> tuple[int, ...]:
     """This rank's part of `shape`, if it were sharded as `like` is."""
     if not isinstance(like, DTensor):
         return tuple(shape)
@@ -45,7 +45,7 @@ def local_gradient(param: torch.Tensor) -> torch.Tensor:
     return grad  # type: ignore[no-any-return]
 
 
-def distribute_like(param: torch.Tensor, shard: torch.Tensor, shape: tuple[int, ...]) -> Any:
+def distribute_like(param: torch.Tensor, shard: torch.Tensor, shape: Sequence[int]) -> Any:
     """`shard` as this rank's part of a tensor of `shape` that is sharded as `param` is."""
     if not isinstance(param, DTensor):
         return shard

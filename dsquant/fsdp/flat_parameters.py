@@ -21,7 +21,7 @@ def whole_size(param: torch.Tensor) -> int:
 
 
 def _label_original_parameters() -> None:
-    """A flat parameter knows its originals but they do not know it, so look for it, once."""
+    """Originals have no link to their flat parameter, so search all objects for those, once."""
     for flat in gc.get_objects():
         if type(flat) is torch.nn.Parameter and flat.__dict__.get("_is_flat_param"):
             for param, size in zip(flat._params or (), flat._numels, strict=False):  # type: ignore[attr-defined]

@@ -5,7 +5,7 @@ No block may span two shards, so that resharding moves bytes and changes none.
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,16 +13,11 @@ from dsquant.errors import UnsupportedError
 from dsquant.formats.state import SMALLEST_BLOCK, Layout
 from dsquant.kernels.jobs import Run
 
-
-class Shard(NamedTuple):
-    layout: Layout  # of this rank's part
-    whole: Layout
-    origin: int = 0  # global index of this rank's first element
-    runs: tuple[Run, ...] = ()  # only if this rank's rows are not consecutive in the whole
+Runs = tuple[Run, ...]
 
 
-def locate(spec: Any, whole: Layout, quantized: bool) -> Shard:
-    """Where this rank's shard lies.
+def locate(spec: Any, whole: Layout, quantized: bool) -> tuple[Layout, Layout, int, Runs]:
+    """This rank's layout, the whole one, and the shard's global origin and runs of rows.
 
     Args:
         spec: The parameter's `DTensorSpec`.
@@ -53,11 +48,11 @@ def locate(spec: Any, whole: Layout, quantized: bool) -> Shard:
     indices = [_own_indices(spec, dim) for dim in range(len(shape))]
     layout = Layout(tuple(map(len, indices)), whole.block_size, whole.row_dims)
     if not layout.blocks:
-        return Shard(layout, whole)
+        return layout, whole, 0, ()
     strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     origin = sum(int(own[0]) * stride for own, stride in zip(indices, strides, strict=True))
     runs = _runs(indices[: len(whole.row_shape)], whole, origin % whole.cols)
-    return Shard(layout, whole, origin, runs if len(runs) > 1 else ())
+    return layout, whole, origin, runs if len(runs) > 1 else ()
 
 
 def _own_indices(spec: Any, dim: int) -> torch.Tensor:
@@ -73,7 +68,7 @@ def _own_indices(spec: Any, dim: int) -> torch.Tensor:
     return indices
 
 
-def _runs(indices: list[torch.Tensor], whole: Layout, column: int) -> tuple[Run, ...]:
+def _runs(indices: list[torch.Tensor], whole: Layout, column: int) -> Runs:
     """The shard's rows, in stretches that are consecutive in the whole parameter too."""
     rows = torch.zeros(1, dtype=torch.int64, device="cpu")
     for own, size in zip(indices, whole.row_shape, strict=True):

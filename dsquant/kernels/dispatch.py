@@ -2,17 +2,16 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from dsquant.errors import ConfigError
-from dsquant.formats.state import Codec, Encoded, Layout
-from dsquant.kernels import paging
+from dsquant.formats.state import Codec, Encoded, Layout, Region
+from dsquant.kernels import paging, staging
 from dsquant.kernels.backends import backend_for
-from dsquant.kernels.jobs import CHUNK_ELEMENTS, Job, Launch, Variant, regions
+from dsquant.kernels.jobs import CHUNK_ELEMENTS, Job, Launch, Update, Variant, regions
 from dsquant.kernels.rules import Rule, Scalars
-from dsquant.kernels.staging import Staged, gather
 
 # A launch costs far more on a GPU than on a CPU, so its pieces are larger.
 _GPU_CHUNK_ELEMENTS = 2**23
@@ -20,87 +19,63 @@ _GPU_CHUNK_ELEMENTS = 2**23
 
 def quantize(values: torch.Tensor, codec: Codec, layout: Layout) -> Encoded:
     """Round to the nearest codes. Decoding and quantizing again gives the same bytes."""
-    parts = _quantize(values.detach(), codec.bits, codec.signed, *_describe(layout))
-    return Encoded(codec, layout, *parts)
+    return Encoded(codec, layout, *_quantize(values.detach(), _as_integers(codec, layout)))
 
 
 def dequantize(encoded: Encoded) -> torch.Tensor:
     """The float32 values, in the layout's shape."""
     codec, layout, codes, scales = encoded
-    values: torch.Tensor = _dequantize(codes, scales, codec.bits, codec.signed, *_describe(layout))
-    return values
+    return _dequantize(codes, scales, _as_integers(codec, layout))  # type: ignore[no-any-return]
 
 
 def update(
     rule: Rule, scalars: Scalars, step_seed: int, jobs: Sequence[Job], paged: bool = False
-) -> list[tuple[list[int], Launch]] | None:
+) -> Launch | None:
     """Decode, update and encode every job in place, with one launch per device and variant.
 
-    If launches did all the work, they are returned, each with the positions of its jobs.
+    With `paged`, the state is on the host and is streamed through the weights' device. Returns a
+    function that repeats the update, if the backend has launches and all tensors are contiguous.
     """
-    batches: dict[tuple[torch.device, Variant], list[int]] = defaultdict(list)
-    copy_afterwards = []
+    batches: dict[tuple[torch.device, Variant], list[Job]] = defaultdict(list)
     for position, job in enumerate(jobs):
         if job.weight.numel():
+            dtypes, copy = (job.weight.dtype, job.grad.dtype), getattr(job.copy, "dtype", None)
             codecs = tuple(moment.codec for moment in job.moments)
-            dtypes = job.weight.dtype, job.grad.dtype
-            variant = Variant(rule, *dtypes, codecs, job.layout.block_size, job.master_bits)
-            if job.copy is not None:
-                if getattr(backend_for(job.weight.device), "WRITES_COPIES", False):
-                    variant = variant._replace(copy_dtype=job.copy.dtype)
-                else:
-                    copy_afterwards.append((job.copy, job.weight))
-            batches[job.weight.device, variant].append(position)
-    launches, repeatable = [], True
-    for (device, variant), positions in batches.items():
-        run = functools.partial(backend_for(device).update, variant, scalars, step_seed)
-        batch = [jobs[position] for position in positions]
-        parts = [(number, part) for number, job in enumerate(batch) for part in job.split_runs()]
-        if paged and paging.applies_to(device):
-            launch = paging.stream(device, [part for _, part in parts], run)
-        else:
-            launch = _update_in_place([part for _, part in parts], run)
-        if launch and len(parts) > len(batch):
-            offsets = [(n, part.grad.data_ptr() - batch[n].grad.data_ptr()) for n, part in parts]
-            # With other strides, the next gradient's parts could lie elsewhere.
-            dense = all(job.weight.is_contiguous() and job.grad.is_contiguous() for job in batch)
-            launch = functools.partial(_launch_parts, launch, offsets) if dense else None
-        if launch:
-            launches.append((positions, launch))
-        else:
-            repeatable = False
-    for copy, weight in copy_afterwards:
-        copy.view(weight.shape).copy_(weight)
-    return launches if repeatable and not copy_afterwards else None
+            variant = Variant(rule, *dtypes, codecs, job.layout.block_size, job.master_bits, copy)
+            batches[job.weight.device, variant] += job._replace(part_of=position).split_runs()
+    launches = []
+    for (device, variant), parts in batches.items():
+        run = functools.partial(_launch, variant, scalars, step_seed)
+        streams = paged and paging.applies_to(device)
+        launches.append(paging.stream(device, parts, run) if streams else _in_place(parts, run))
+
+    def repeat(scalars: Scalars, step_seed: int, grads: list[int]) -> None:
+        for launch in filter(None, launches):
+            launch(scalars, step_seed, grads)
+
+    return repeat if all(launches) and all(job.is_contiguous for job in jobs) else None
 
 
-def _launch_parts(
-    launch: Launch, offsets: list[tuple[int, int]], scalars: Scalars, seed: int, grads: list[int]
-) -> None:
-    """`offsets` has, for each part, its job's number and where it starts in that job's gradient."""
-    launch(scalars, seed, [grads[number] + offset for number, offset in offsets])
+def _launch(variant: Variant, scalars: Scalars, step_seed: int, parts: list[Job]) -> Launch | None:
+    """Run the backend on parts of jobs. The result takes the gradients of the whole jobs."""
+    launch = backend_for(parts[0].weight.device).update(variant, scalars, step_seed, parts)
+    if launch is None:
+        return None
+    places = [(part.part_of, part.grad_offset) for part in parts]
+    return lambda scalars, seed, grads: launch(scalars, seed, [grads[n] + at for n, at in places])
 
 
-def _update_in_place(jobs: list[Job], run: Callable[[list[Job]], Launch | None]) -> Launch | None:
+def _in_place(jobs: list[Job], run: Update) -> Launch | None:
     """Tensors that are not contiguous pass through buffers of bounded size."""
-    contiguous = []
     for job in jobs:
-        if job.weight.is_contiguous() and job.grad.is_contiguous():
-            contiguous.append(job)
-            continue
-        for region in regions(job.layout, _chunk_elements(job.weight)):
-            with Staged() as staged:
-                run([staged.add(job, region)])
-    launch = run(contiguous) if contiguous else None
-    return launch if len(contiguous) == len(jobs) else None
+        for region in () if job.is_contiguous else _chunks(job.layout, job.weight):
+            staging.update_regions(run, [(job, region)])
+    contiguous = [job for job in jobs if job.is_contiguous]
+    return run(contiguous) if contiguous else None
 
 
-def _chunk_elements(tensor: torch.Tensor) -> int:
-    return CHUNK_ELEMENTS if tensor.is_cpu else _GPU_CHUNK_ELEMENTS
-
-
-def _describe(layout: Layout) -> tuple[list[int], int, int]:
-    return list(layout.shape), layout.block_size, layout.row_dims
+def _chunks(layout: Layout, like: torch.Tensor) -> Iterator[Region]:
+    return regions(layout, CHUNK_ELEMENTS if like.is_cpu else _GPU_CHUNK_ELEMENTS)
 
 
 def check_encodable(values: torch.Tensor, signed: bool) -> None:
@@ -111,64 +86,47 @@ def check_encodable(values: torch.Tensor, signed: bool) -> None:
         raise ConfigError(f"an unsigned state cannot hold the negative value {least:g}")
 
 
-# These two are operators so that torch.compile can trace through them.
+# These are operators so that torch.compile can trace through them. An operator takes only tensors
+# and numbers, so the codec and the layout travel as a list of integers.
+
+
+def _as_integers(codec: Codec, layout: Layout) -> list[int]:
+    return [codec.bits, int(codec.signed), layout.block_size, layout.row_dims, *layout.shape]
+
+
+def _from_integers(form: list[int]) -> tuple[Codec, Layout]:
+    bits, signed, block_size, row_dims, *shape = form
+    return Codec(bits, bool(signed)), Layout(tuple(shape), block_size, row_dims)
 
 
 @torch.library.custom_op("dsquant::quantize", mutates_args=())
-def _quantize(
-    values: torch.Tensor, bits: int, signed: bool, shape: list[int], block_size: int, row_dims: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    layout = Layout(tuple(shape), block_size, row_dims)
+def _quantize(values: torch.Tensor, form: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    codec, layout = _from_integers(form)
     if values.numel() != layout.rows * layout.cols:
         raise ConfigError(f"cannot quantize shape {tuple(values.shape)} as {layout.shape}")
-    out = Encoded.zeros(Codec(bits, signed), layout, values.device)
+    out = Encoded.zeros(codec, layout, values.device)
     if values.numel():
-        check_encodable(values, signed)
+        check_encodable(values, codec.signed)
         backend = backend_for(values.device)
         if values.dtype == torch.float32 and values.is_contiguous():
             backend.quantize(values, out)
         else:
-            for region in regions(layout, _chunk_elements(values)):
-                part = gather(values, *region.span_in(layout))
+            for region in _chunks(layout, values):
+                part = staging.gather(values, *region.span_in(layout))
                 backend.quantize(part.float(), out.region(region))
     return out.codes, out.scales
 
 
-@_quantize.register_fake
-def _quantize_shapes(
-    values: torch.Tensor, bits: int, signed: bool, shape: list[int], block_size: int, row_dims: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    layout = Layout(tuple(shape), block_size, row_dims)
-    out = Encoded.zeros(Codec(bits, signed), layout, values.device)
-    return out.codes, out.scales
-
-
 @torch.library.custom_op("dsquant::dequantize", mutates_args=())
-def _dequantize(
-    codes: torch.Tensor,
-    scales: torch.Tensor,
-    bits: int,
-    signed: bool,
-    shape: list[int],
-    block_size: int,
-    row_dims: int,
-) -> torch.Tensor:
-    out = torch.empty(shape, dtype=torch.float32, device=codes.device)
+def _dequantize(codes: torch.Tensor, scales: torch.Tensor, form: list[int]) -> torch.Tensor:
+    encoded = Encoded(*_from_integers(form), codes.contiguous(), scales.contiguous())
+    out = codes.new_empty(encoded.layout.shape, dtype=torch.float32)
     if out.numel():
-        layout = Layout(tuple(shape), block_size, row_dims)
-        encoded = Encoded(Codec(bits, signed), layout, codes.contiguous(), scales.contiguous())
         backend_for(out.device).dequantize(encoded, out)
     return out
 
 
-@_dequantize.register_fake
-def _dequantize_shapes(
-    codes: torch.Tensor,
-    scales: torch.Tensor,
-    bits: int,
-    signed: bool,
-    shape: list[int],
-    block_size: int,
-    row_dims: int,
-) -> torch.Tensor:
-    return codes.new_empty(shape, dtype=torch.float32)
+_quantize.register_fake(lambda x, form: Encoded.zeros(*_from_integers(form), x.device)[2:])
+_dequantize.register_fake(
+    lambda codes, _, form: codes.new_empty(_from_integers(form)[1].shape, dtype=torch.float32)
+)

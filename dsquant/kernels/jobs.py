@@ -12,13 +12,13 @@ from dsquant.kernels.rules import Rule, Scalars
 CHUNK_ELEMENTS = 2**18
 GRAD_COLUMN = 6  # of Job.table_row()
 
-# An update that is ready to run, any number of times: launch(scalars, step seed, the gradients'
-# addresses). It holds addresses, and no tensors but the host memory of paged state.
+# Repeats an update: launch(scalars, step seed, the address of each job's gradient). It keeps no
+# tensor alive, except the host memory of paged state.
 Launch = Callable[[Scalars, int, list[int]], None]
 
 
 class Run(NamedTuple):
-    """Rows of a shard that follow one another in the whole tensor too, and make one view."""
+    """Rows of a shard that are also consecutive in the whole tensor. One view can hold them."""
 
     row: int
     rows: int
@@ -37,7 +37,14 @@ class Job(NamedTuple):
     correction: torch.Tensor | None = None  # the master weight's further bits
     # Receives a float32 weight's new value, rounded to the nearest 16-bit float. It is contiguous.
     copy: torch.Tensor | None = None
-    runs: tuple[Run, ...] = ()  # where the global index jumps between rows; no backend gets any
+    runs: tuple[Run, ...] = ()  # if the global index jumps between rows; see `split_runs`
+    # For a part of a job: that job's position in its list, and the part's offset in its gradient.
+    part_of: int = 0
+    grad_offset: int = 0
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.weight.is_contiguous() and self.grad.is_contiguous()
 
     @property
     def master_bits(self) -> int:
@@ -73,10 +80,12 @@ class Job(NamedTuple):
             None if whole is None else whole.view(-1)[span].view(weight.shape)
             for whole in (self.correction, self.copy)
         )
-        return Job(weight, grad, moments, self.key, origin, self.row_stride, correction, copy)
+        part = Job(weight, grad, moments, self.key, origin, self.row_stride, correction, copy)
+        offset = self.grad_offset + span.start * grad.element_size()
+        return part._replace(part_of=self.part_of, grad_offset=offset)
 
     def split_runs(self) -> list["Job"]:
-        """The same work, as jobs without runs."""
+        """The same work as jobs without runs, which backends do not take."""
         jobs = []
         for row, rows, origin in self.runs:
             region = Region(row, rows, 0, self.layout.cols)
@@ -92,6 +101,9 @@ class Job(NamedTuple):
         )
 
 
+Update = Callable[[list[Job]], Launch | None]  # `Backend.update`, with all else filled in
+
+
 class Variant(NamedTuple):
     """All that selects a compiled kernel. Shapes, rates and steps are not part of it."""
 
@@ -101,7 +113,7 @@ class Variant(NamedTuple):
     codecs: tuple[Codec, ...]
     block_size: int
     master_bits: int = 16
-    copy_dtype: torch.dtype | None = None  # only for a backend that has `WRITES_COPIES`
+    copy_dtype: torch.dtype | None = None
 
 
 class Backend(Protocol):
@@ -116,7 +128,7 @@ class Backend(Protocol):
     def update(
         self, variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]
     ) -> Launch | None:
-        """A backend that works on addresses returns the launch, for later steps."""
+        """Update the jobs in place. Returns the launch, if later steps can repeat it."""
 
 
 def regions(layout: Layout, most_elements: int = CHUNK_ELEMENTS) -> Iterator[Region]:

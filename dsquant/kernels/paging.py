@@ -5,24 +5,23 @@ and downloads it, so one's copies overlap the other's. The buffers never move, s
 the same copies and launches.
 """
 
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from dsquant.formats.state import LARGEST_BLOCK, Layout, Region
-from dsquant.kernels import pinned
-from dsquant.kernels.jobs import Job, Launch, regions
+from dsquant.kernels import pinned, staging
+from dsquant.kernels.jobs import Job, Launch, Update, regions
 from dsquant.kernels.rules import Scalars
-from dsquant.kernels.staging import Staged
 
 BUCKET_BYTES = 2**25
 
-Update = Callable[[list[Job]], Launch | None]
-Pieces = list[tuple[int, Region]]  # each a job's position, and a part of that job
+Bucket = TypeVar("Bucket")
 
 
 def applies_to(device: torch.device) -> bool:
@@ -30,7 +29,7 @@ def applies_to(device: torch.device) -> bool:
 
 
 class _Lanes:
-    """All paged state of a device shares them."""
+    """Two streams with a buffer each, which all paged state of a device shares."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._runtime = device, torch.get_device_module(device)
@@ -38,17 +37,17 @@ class _Lanes:
         self._buffers = torch.empty(2, BUCKET_BYTES, dtype=torch.uint8, device=device).unbind()
         self._lock = threading.Lock()
 
-    def run(self, count: int, work: Callable[[int, torch.Tensor], None]) -> None:
-        """Call `work(number, buffer)` for each bucket on its lane. Returns once the host's copy is
-        current, since any thread may read that next."""
+    def run(self, buckets: Iterable[Bucket], work: Callable[[Bucket, torch.Tensor], Any]) -> None:
+        """Call `work(bucket, buffer)` on alternating lanes. Waits until the downloads are done,
+        because any thread may read the host's copy next."""
         lanes = itertools.cycle(zip(self._streams, self._buffers, strict=True))
         with self._lock:
             for side in self._streams:
                 side.wait_stream(self._runtime.current_stream(self._device))
             try:
-                for number, (side, buffer) in zip(range(count), lanes, strict=False):
+                for bucket, (side, buffer) in zip(buckets, lanes, strict=False):
                     with self._runtime.stream(side):
-                        work(number, buffer)
+                        work(bucket, buffer)
             finally:
                 for side in self._streams if self._device.type != "cpu" else ():
                     side.synchronize()
@@ -74,76 +73,54 @@ class _Transfer:
         start = self._offsets[tensor.data_ptr()]
         return self._buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
-    def upload(self) -> None:
+    def around(self, work: Callable[[], Launch | None]) -> Launch | None:
+        """Upload the state, call `work`, and download the state."""
         for host, device in self._copies:
             device.copy_(host, non_blocking=True)
-
-    def download(self) -> None:
+        result = work()
         for host, device in self._copies:
             host.copy_(device, non_blocking=True)
-
-
-class _Bucket(NamedTuple):
-    transfer: _Transfer
-    launch: Launch
-    grads: list[tuple[int, int]]  # each a job's position, and a byte offset into its gradient
+        return result
 
 
 def stream(device: torch.device, jobs: Sequence[Job], update: Update) -> Launch | None:
-    """Update every job. Returns what does so again, if `update` can be repeated on them."""
+    """Update every job. Returns a function that does so again, if `update` returns launches."""
     lanes = _LANES.get(device) or _LANES.setdefault(device, _Lanes(device))
-    plan, buckets = list(_fill_buckets(jobs)), []
+    done: list[tuple[_Transfer, Any]] = []  # each bucket, with its launch
 
-    def first_time(number: int, buffer: torch.Tensor) -> None:
-        with Staged() as staged:
-            parts = [staged.add(jobs[position], region) for position, region in plan[number]]
-            transfer = _Transfer(parts, buffer)
-            transfer.upload()
-            launch = update([part.map_state(transfer.on_device) for part in parts])
-            transfer.download()
-        if launch:
-            grads = [
-                (position, part.grad.data_ptr() - jobs[position].grad.data_ptr())
-                for (position, _), part in zip(plan[number], parts, strict=True)
-            ]
-            buckets.append(_Bucket(transfer, launch, grads))
+    def through(buffer: torch.Tensor, parts: list[Job]) -> None:
+        transfer = _Transfer(parts, buffer)
+        uploaded = [part.map_state(transfer.on_device) for part in parts]
+        done.append((transfer, transfer.around(lambda: update(uploaded))))
 
-    lanes.run(len(plan), first_time)
-    in_place = all(job.weight.is_contiguous() and job.grad.is_contiguous() for job in jobs)
-    return _repeat(lanes, buckets) if in_place and len(buckets) == len(plan) else None
+    def repeat(scalars: Scalars, seed: int, grads: list[int]) -> None:
+        lanes.run(done, lambda each, _: each[0].around(lambda: each[1](scalars, seed, grads)))
 
-
-def _repeat(lanes: _Lanes, buckets: list[_Bucket]) -> Launch:
-    def repeat(scalars: Scalars, step_seed: int, grads: list[int]) -> None:
-        def work(number: int, _: torch.Tensor) -> None:
-            transfer, launch, offsets = buckets[number]
-            transfer.upload()
-            launch(scalars, step_seed, [grads[position] + offset for position, offset in offsets])
-            transfer.download()
-
-        lanes.run(len(buckets), work)
-
-    return repeat
+    lanes.run(
+        _fill_buckets(jobs),
+        lambda pieces, buffer: staging.update_regions(functools.partial(through, buffer), pieces),
+    )
+    return repeat if all(launch for _, launch in done) else None
 
 
 def _state_bytes(job: Job, layout: Layout) -> int:
-    """Of a part of the job, with room to align each tensor."""
+    """The state of a part of the job that has this layout, with room to align each tensor."""
     corrections = layout.rows * layout.cols * (job.master_bits - 16) // 8
     moments = sum(layout.nbytes(moment.codec) for moment in job.moments)
     return moments + corrections + len(job.state) * pinned.ALIGNMENT
 
 
-def _fill_buckets(jobs: Sequence[Job]) -> Iterator[Pieces]:
-    """A large job is cut into parts of about a quarter of a bucket."""
-    pieces: Pieces = []
+def _fill_buckets(jobs: Sequence[Job]) -> Iterator[list[tuple[Job, Region]]]:
+    """The pieces of each bucket. A large job is cut into pieces of about a quarter of one."""
+    pieces: list[tuple[Job, Region]] = []
     room = BUCKET_BYTES
-    for position, job in enumerate(jobs):
+    for job in jobs:
         elements = BUCKET_BYTES // 4 * job.weight.numel() // _state_bytes(job, job.layout)
         for region in regions(job.layout, max(elements // LARGEST_BLOCK, 1) * LARGEST_BLOCK):
             size = _state_bytes(job, Layout((region.rows, region.cols), job.layout.block_size))
             if size > room:
                 yield pieces
                 pieces, room = [], BUCKET_BYTES
-            pieces.append((position, region))
+            pieces.append((job, region))
             room -= size
     yield pieces

@@ -14,7 +14,7 @@ import torch
 
 ALIGNMENT = 16
 SLAB_BYTES = 2**24
-# From here up a tensor's copy takes far longer than starting it does.
+# Larger tensors gain nothing from sharing a copy, so they get their own memory.
 _LARGE_BYTES = SLAB_BYTES // 8
 
 
@@ -54,7 +54,7 @@ def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def _slab_of(tensor: torch.Tensor) -> Any:
-    """None unless the tensor is a whole piece."""
+    """The slab that `tensor` was cut from. None for other tensors, and for part of a piece."""
     whole = tensor.nbytes == tensor.untyped_storage().nbytes()
     return _SLABS.by_piece.get(tensor.data_ptr()) if whole else None
 

@@ -1,16 +1,17 @@
 """What each update rule keeps, and the run-time numbers that its kernel takes.
 
-A rule's arithmetic is the function or struct of the same name in each backend.
+A rule's arithmetic has its name in each backend. reference/rules.py gives the formulas.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dsquant import moved
 from dsquant.formats.state import Codec
 
 
 class Moment(NamedTuple):
-    name: str
+    name: str  # its key in `optimizer.state[param]`
     signed: bool
     fewest_bits: int = 4
 
@@ -29,33 +30,38 @@ class Rule:
     moments: tuple[Moment, ...]
 
 
+@moved.keep_old_fields
 class Scalars(NamedTuple):
-    """One step's coefficients, worked out in double precision and passed as float32."""
+    """One step's coefficients, worked out in double precision and passed as float32.
+
+    Rounding adds at most `tolerance * error_scale` to the magnitude of a signed moment. A rule
+    gives the error scale of each element, and its first, second and third moment have a tolerance.
+    """
 
     grad_sign: float  # multiplies the gradient: -1 to maximize, times an engine's own scale
-    l2: float = 0.0  # weight decay that joins the gradient
+    l2: float = 0.0  # weight decay that is added to the gradient
     decay: float = 1.0  # 1 - lr * decoupled weight decay
     eps: float = 0.0
-    rate1: float = 0.0  # 1 - beta1
-    step1: float = 0.0  # the first moment's share of the step; in Adam, lr / (1 - beta1**t)
-    slack1: float = 0.0  # what rounding may add to the first moment, per unit of its yardstick
+    one_minus_beta1: float = 0.0  # in SGD, 1 - dampening
+    step_size: float = 0.0  # lr, with Adam's bias correction: lr / (1 - beta1**t)
+    first_tolerance: float = 0.0
     beta2: float = 0.0
-    rate2: float = 0.0  # 1 - beta2
-    unbias2: float = 0.0  # 1 / sqrt(1 - beta2**t)
-    slack2: float = 0.0  # the unsigned codec needs no limit
-    rate3: float = 0.0  # 1 - beta3(t)
-    step3: float = 0.0  # lr * alpha(t)
-    slack3: float = 0.0
-    own_size3: float = 0.0  # the slow average's weight in the yardstick of its own slack
+    one_minus_beta2: float = 0.0
+    inverse_root_bias: float = 0.0  # 1 / sqrt(1 - beta2**t)
+    second_tolerance: float = 0.0
+    one_minus_beta3: float = 0.0
+    slow_step_size: float = 0.0  # lr * alpha(t)
+    third_tolerance: float = 0.0
+    slow_error_weight: float = 0.0  # the slow average's share in its own error scale
     momentum: float = 0.0
-    grad_step: float = 0.0  # the gradient's own share of the step, with Nesterov momentum
+    nesterov_step_size: float = 0.0  # multiplies the gradient itself
 
 
 _ADAM_MOMENTS = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=False))
 
 ADAMW = Rule("adamw", _ADAM_MOMENTS)
 ADAM = Rule("adam", _ADAM_MOMENTS)
-# A maximum keeps every upward error of what it watches, so that average is not rounded at all.
+# A running maximum would collect every upward rounding error, so the second moment stays float32.
 _AMSGRAD_MOMENTS = (
     _ADAM_MOMENTS[0],
     Moment("exp_avg_sq", signed=False, fewest_bits=32),

@@ -1,11 +1,9 @@
-"""Copies of a part of a job, for tensors that a kernel cannot work on where they are."""
-
-from typing import Any, Self
+"""Contiguous copies of parts of a job, for weights and gradients that have other strides."""
 
 import torch
 
 from dsquant.formats.state import Region
-from dsquant.kernels.jobs import Job, views_of_span
+from dsquant.kernels.jobs import Job, Launch, Update, views_of_span
 
 
 def gather(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
@@ -15,26 +13,17 @@ def gather(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     return torch.cat([view.reshape(-1) for view in views_of_span(tensor, start, stop)])
 
 
-class Staged:
-    """Leaving the context writes the copies back, and lets go of them."""
-
-    def __init__(self) -> None:
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def add(self, job: Job, region: Region) -> Job:
-        """The job for `region`, with a contiguous weight and gradient."""
-        span = region.span_in(job.layout)
-        weight = gather(job.weight, *span)
+def update_regions(update: Update, pieces: list[tuple[Job, Region]]) -> Launch | None:
+    """Update these regions through contiguous tensors, and write back weights that were copied."""
+    spans = [region.span_in(job.layout) for job, region in pieces]
+    parts = [
+        job.region(region, gather(job.weight, *span), gather(job.grad, *span))
+        for (job, region), span in zip(pieces, spans, strict=True)
+    ]
+    launch = update(parts)
+    for (job, _), span, part in zip(pieces, spans, parts, strict=True):
         if not job.weight.is_contiguous():
             views = list(views_of_span(job.weight, *span))
-            parts = weight.split([view.numel() for view in views])
-            self._copies += zip(views, parts, strict=True)
-        return job.region(region, weight, gather(job.grad, *span))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: Any, *_: Any) -> None:
-        for home, copy in self._copies if error is None else ():
-            home.copy_(copy.view(home.shape))
-        self._copies.clear()
+            for view, new in zip(views, part.weight.split([v.numel() for v in views]), strict=True):
+                view.copy_(new.view(view.shape))
+    return launch

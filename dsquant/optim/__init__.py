@@ -1,69 +1,14 @@
-"""The optimizers."""
+"""The optimizers. Each class that is imported here also has a "DSQuant" name in configs."""
 
 import wrapt
 
-from dsquant.optim.adam import Adam, AdamW
-from dsquant.optim.ademamix import AdEMAMix
-from dsquant.optim.aliases import (
-    Adam4bit,
-    Adam8bit,
-    Adam32bit,
-    AdamW4bit,
-    AdamW8bit,
-    AdamW32bit,
-    AdEMAMix8bit,
-    AdEMAMix32bit,
-    Lion8bit,
-    Lion32bit,
-    PagedAdam,
-    PagedAdam8bit,
-    PagedAdam32bit,
-    PagedAdamW,
-    PagedAdamW8bit,
-    PagedAdamW32bit,
-    PagedAdEMAMix,
-    PagedAdEMAMix8bit,
-    PagedAdEMAMix32bit,
-    PagedLion,
-    PagedLion8bit,
-    PagedLion32bit,
-    SGD8bit,
-    SGD32bit,
-)
-from dsquant.optim.lion import Lion
-from dsquant.optim.sgd import SGD
+from dsquant.optim.adam import Adam, AdamW  # noqa: F401
+from dsquant.optim.ademamix import AdEMAMix  # noqa: F401
+from dsquant.optim.aliases import *  # noqa: F403
+from dsquant.optim.lion import Lion  # noqa: F401
+from dsquant.optim.sgd import SGD  # noqa: F401
 
-__all__ = [
-    "SGD",
-    "AdEMAMix",
-    "AdEMAMix8bit",
-    "AdEMAMix32bit",
-    "Adam",
-    "Adam4bit",
-    "Adam8bit",
-    "Adam32bit",
-    "AdamW",
-    "AdamW4bit",
-    "AdamW8bit",
-    "AdamW32bit",
-    "Lion",
-    "Lion8bit",
-    "Lion32bit",
-    "PagedAdEMAMix",
-    "PagedAdEMAMix8bit",
-    "PagedAdEMAMix32bit",
-    "PagedAdam",
-    "PagedAdam8bit",
-    "PagedAdam32bit",
-    "PagedAdamW",
-    "PagedAdamW8bit",
-    "PagedAdamW32bit",
-    "PagedLion",
-    "PagedLion8bit",
-    "PagedLion32bit",
-    "SGD8bit",
-    "SGD32bit",
-]
+__all__ = [name for name, value in globals().items() if isinstance(value, type)]
 
 _DCP = "torch.distributed.checkpoint"
 wrapt.register_post_import_hook(f"{__name__}.state.dcp_loading:install", _DCP)

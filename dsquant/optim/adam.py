@@ -3,19 +3,19 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dsquant.config import AdamSettings, AdEMAMixSettings
+from dsquant.config import SMALLEST_QUANTIZED, AdamSettings, AdEMAMixSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
 
 # Rounding the first moment may lengthen the next step by at most this many learning rates.
-# Less would cut into the wide levels of a steady gradient, and bias it.
-ROUNDING_SLACK = {4: 0.5, 8: 0.25, 32: 0.0}
+# A tighter limit would bias large moments, whose levels are far apart.
+ROUNDING_TOLERANCE = {4: 0.5, 8: 0.25, 32: 0.0}
 
 
 def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.Scalars:
@@ -25,26 +25,35 @@ def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.
         grad_sign=settings.grad_sign,
         decay=1 - settings.lr * settings.weight_decay,
         eps=settings.eps,
-        rate1=1 - beta1,
-        step1=settings.lr / (1 - beta1**step),
-        slack1=ROUNDING_SLACK[settings.bits] * (1 - beta1**step),
+        one_minus_beta1=1 - beta1,
+        step_size=settings.lr / (1 - beta1**step),
+        first_tolerance=ROUNDING_TOLERANCE[settings.bits] * (1 - beta1**step),
         beta2=beta2,
-        rate2=1 - beta2,
-        unbias2=1 / math.sqrt(1 - beta2**step),
+        one_minus_beta2=1 - beta2,
+        inverse_root_bias=1 / math.sqrt(1 - beta2**step),
     )
 
 
 class Adam(QuantizedOptimizer[AdamSettings]):
-    """`torch.optim.Adam` with its moments in `bits` bits: 4, 8 or 32, also per group.
+    """`torch.optim.Adam` with quantized moments. For the gradient g at step t:
 
-    `options` are those of every dsquant optimizer.
+        m = β1 m + (1 - β1) g
+        v = β2 v + (1 - β2) g²
+        w = w - lr (m / (1 - β1^t)) / (√(v / (1 - β2^t)) + eps)
+
+    Args:
+        params, lr, betas, eps: As in PyTorch.
+        weight_decay: Adds `weight_decay * w` to g.
+        amsgrad: Divide by the largest v so far. This keeps a third moment, and v in float32.
+        decoupled_weight_decay: Decay the weight as `AdamW` does instead.
+
+    `QuantizedOptimizer` describes the other keywords.
     """
 
     _schema = AdamSettings
     _moments = rules.ADAMW.moments
-    # The kind of decay where none is stated, and whether the peers of this name disagree on it.
-    _decoupled: ClassVar[bool] = False
-    _warns_of_decay = False
+    _decoupled = False  # the default of decoupled_weight_decay
+    _warns_of_decay = False  # whether the caller may expect the other default
 
     def __init__(
         self,
@@ -57,17 +66,21 @@ class Adam(QuantizedOptimizer[AdamSettings]):
         *,
         bits: int = DEFAULT_BITS,
         decoupled_weight_decay: bool | None = None,
-        **options: Any,
+        master_bits: int = 16,
+        seed: int = 0,
+        maximize: bool = False,
+        paged: bool | None = None,
+        gradient_release: bool = False,
+        min_8bit_size: int = SMALLEST_QUANTIZED,
+        **compatibility: object,
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bits=bits)
         if decoupled_weight_decay is None:
             decoupled_weight_decay = self._decoupled
-            if options.keys() & {"optim_bits", "is_paged"}:  # the call was bitsandbytes'
+            if compatibility.keys() & {"optim_bits", "is_paged"}:  # written for bitsandbytes
                 self._warns_of_decay = not self._decoupled
         else:
             self._warns_of_decay = False
-        defaults.update(decoupled_weight_decay=decoupled_weight_decay, amsgrad=amsgrad)
-        super().__init__(params, defaults, options)
+        super().__init__(params, locals(), compatibility)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         stated = "decoupled_weight_decay" in param_group
@@ -104,9 +117,9 @@ class Adam(QuantizedOptimizer[AdamSettings]):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW` with its moments in `bits` bits: 4, 8 or 32, also per group.
+    """`torch.optim.AdamW` with quantized moments: w = (1 - lr weight_decay) w, then Adam's step.
 
-    `options` are those of every dsquant optimizer.
+    `Adam` and `QuantizedOptimizer` describe the arguments.
     """
 
     _not_loaded = ("bits", "master_bits", "decoupled_weight_decay")
@@ -121,8 +134,13 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         bits: int = DEFAULT_BITS,
-        **options: Any,
+        master_bits: int = 16,
+        seed: int = 0,
+        maximize: bool = False,
+        paged: bool | None = None,
+        gradient_release: bool = False,
+        min_8bit_size: int = SMALLEST_QUANTIZED,
+        **compatibility: object,
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, bits=bits)
-        defaults.update(decoupled_weight_decay=True, amsgrad=amsgrad)
-        QuantizedOptimizer.__init__(self, params, defaults, options)
+        named = {**locals(), "decoupled_weight_decay": True}
+        QuantizedOptimizer.__init__(self, params, named, compatibility)

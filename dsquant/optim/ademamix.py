@@ -1,27 +1,35 @@
 """AdEMAMix (Pagliardini, Ablin and Grangier, 2024): AdamW plus a slow average of the gradient."""
 
 import math
-from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dsquant.config import AdEMAMixSettings
+from dsquant.config import SMALLEST_QUANTIZED, AdEMAMixSettings
 from dsquant.kernels import rules
 from dsquant.optim.adam import adam_scalars
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
 
-# Rounding may add this share of the denominator, and of the average itself, to the slow average.
-# The first is small because an error stays for thousands of steps; the second spans a level.
-SLOW_SLACK, SLOW_SLACK_OF_ITSELF = 0.01, 0.125
+# Rounding may add these shares of the denominator, and of the slow average itself, to that average.
+# The first is small because an error lasts thousands of steps. The second lets it reach a level.
+SLOW_TOLERANCE, SLOW_RELATIVE_TOLERANCE = 0.01, 0.125
 
 
 class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
-    """AdEMAMix with its moments in `bits` bits: 4, 8 or 32, also per group.
+    """AdEMAMix with quantized moments. With AdamW's bias-corrected moments m̂ and v̂:
 
-    The slow average keeps 8 bits at `bits=4`. Its weight rises to `alpha` over `t_alpha` steps,
-    and its decay from `betas[0]` to `betas[2]` over `t_beta3` steps; None means from the start.
+        s = β3 s + (1 - β3) g
+        w = (1 - lr weight_decay) w - lr (m̂ + alpha s) / (√v̂ + eps)
+
+    Args:
+        params, lr, eps, weight_decay: As in `AdamW`.
+        betas: The decay rates of m, v and the slow average s, which keeps 8 bits at `bits=4`.
+        alpha: The weight of s.
+        t_alpha: The steps over which that weight rises from 0. None means at once.
+        t_beta3: The steps over which the decay rate of s rises from β1 to β3. None means at once.
+
+    `QuantizedOptimizer` describes the other keywords.
     """
 
     _schema = AdEMAMixSettings
@@ -39,11 +47,15 @@ class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
         weight_decay: float = 0.01,
         *,
         bits: int = DEFAULT_BITS,
-        **options: Any,
+        master_bits: int = 16,
+        seed: int = 0,
+        maximize: bool = False,
+        paged: bool | None = None,
+        gradient_release: bool = False,
+        min_8bit_size: int = SMALLEST_QUANTIZED,
+        **compatibility: object,
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, alpha=alpha, t_alpha=t_alpha, t_beta3=t_beta3, eps=eps)
-        defaults.update(weight_decay=weight_decay, bits=bits)
-        super().__init__(params, defaults, options)
+        super().__init__(params, locals(), compatibility)
 
     def _update_rule(
         self, settings: AdEMAMixSettings, step: int
@@ -58,8 +70,8 @@ class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
                 beta3, math.exp(1 / ((1 - done) / math.log(beta1) + done / math.log(beta3)))
             )
         return rules.ADEMAMIX, adam_scalars(settings, step)._replace(
-            rate3=1 - beta3,
-            step3=settings.lr * alpha,
-            slack3=SLOW_SLACK,
-            own_size3=SLOW_SLACK_OF_ITSELF / SLOW_SLACK,
+            one_minus_beta3=1 - beta3,
+            slow_step_size=settings.lr * alpha,
+            third_tolerance=SLOW_TOLERANCE,
+            slow_error_weight=SLOW_RELATIVE_TOLERANCE / SLOW_TOLERANCE,
         )

@@ -1,4 +1,7 @@
-"""The names of bitsandbytes' and torchao's optimizers. A name fixes what it says."""
+"""The class names of bitsandbytes and torchao.
+
+`AdamW8bit` always uses 8 bits, and a `Paged` class is always paged: another value is an error.
+"""
 
 from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.ademamix import AdEMAMix
@@ -6,111 +9,38 @@ from dsquant.optim.lion import Lion
 from dsquant.optim.sgd import SGD
 
 
-class _BitsandbytesAdam(Adam):
-    """For the names that bitsandbytes alone has. Its Adam decays the weight as AdamW does."""
-
+class _Bitsandbytes:
+    # Its defaults, for the names that torchao lacks. Its Adam decays the weight as AdamW does.
+    _default_bits = 32
     _decoupled = True
 
 
-class AdamW4bit(AdamW, bits=4):
-    pass
-
-
-class AdamW8bit(AdamW, bits=8):
-    pass
-
-
-class AdamW32bit(AdamW, bits=32):
-    pass
-
-
-class PagedAdamW(AdamW, paged=True):
-    """32 bits unless `optim_bits` or `bits` says otherwise, as in bitsandbytes."""
-
-    _default_bits = 32
-
-
-class PagedAdamW8bit(AdamW, bits=8, paged=True):
-    pass
-
-
-class PagedAdamW32bit(AdamW, bits=32, paged=True):
-    pass
-
-
-class Adam4bit(Adam, bits=4):
-    pass
-
-
 class Adam8bit(Adam, bits=8):
-    _warns_of_decay = True
+    _warns_of_decay = True  # the two libraries have this name, with different kinds of decay
 
 
-class Adam32bit(_BitsandbytesAdam, bits=32):
-    pass
+# fmt: off
+class Adam4bit(Adam, bits=4): ...
+class Adam32bit(_Bitsandbytes, Adam, bits=32): ...
+class AdamW4bit(AdamW, bits=4): ...
+class AdamW8bit(AdamW, bits=8): ...
+class AdamW32bit(AdamW, bits=32): ...
+class AdEMAMix8bit(AdEMAMix, bits=8): ...
+class AdEMAMix32bit(AdEMAMix, bits=32): ...
+class Lion8bit(Lion, bits=8): ...
+class Lion32bit(Lion, bits=32): ...
+class SGD8bit(SGD, bits=8): ...
+class SGD32bit(SGD, bits=32): ...
 
-
-class PagedAdam(_BitsandbytesAdam, paged=True):
-    """32 bits unless `optim_bits` or `bits` says otherwise, as in bitsandbytes."""
-
-    _default_bits = 32
-
-
-class PagedAdam8bit(_BitsandbytesAdam, bits=8, paged=True):
-    pass
-
-
-class PagedAdam32bit(_BitsandbytesAdam, bits=32, paged=True):
-    pass
-
-
-class AdEMAMix8bit(AdEMAMix, bits=8):
-    pass
-
-
-class AdEMAMix32bit(AdEMAMix, bits=32):
-    pass
-
-
-class PagedAdEMAMix(AdEMAMix, paged=True):
-    """32 bits unless `optim_bits` or `bits` says otherwise, as in bitsandbytes."""
-
-    _default_bits = 32
-
-
-class PagedAdEMAMix8bit(AdEMAMix, bits=8, paged=True):
-    pass
-
-
-class PagedAdEMAMix32bit(AdEMAMix, bits=32, paged=True):
-    pass
-
-
-class Lion8bit(Lion, bits=8):
-    pass
-
-
-class Lion32bit(Lion, bits=32):
-    pass
-
-
-class PagedLion(Lion, paged=True):
-    """32 bits unless `optim_bits` or `bits` says otherwise, as in bitsandbytes."""
-
-    _default_bits = 32
-
-
-class PagedLion8bit(Lion, bits=8, paged=True):
-    pass
-
-
-class PagedLion32bit(Lion, bits=32, paged=True):
-    pass
-
-
-class SGD8bit(SGD, bits=8):
-    pass
-
-
-class SGD32bit(SGD, bits=32):
-    pass
+class PagedAdam(_Bitsandbytes, Adam, paged=True): ...
+class PagedAdam8bit(_Bitsandbytes, Adam, bits=8, paged=True): ...
+class PagedAdam32bit(_Bitsandbytes, Adam, bits=32, paged=True): ...
+class PagedAdamW(_Bitsandbytes, AdamW, paged=True): ...
+class PagedAdamW8bit(AdamW, bits=8, paged=True): ...
+class PagedAdamW32bit(AdamW, bits=32, paged=True): ...
+class PagedAdEMAMix(_Bitsandbytes, AdEMAMix, paged=True): ...
+class PagedAdEMAMix8bit(AdEMAMix, bits=8, paged=True): ...
+class PagedAdEMAMix32bit(AdEMAMix, bits=32, paged=True): ...
+class PagedLion(_Bitsandbytes, Lion, paged=True): ...
+class PagedLion8bit(Lion, bits=8, paged=True): ...
+class PagedLion32bit(Lion, bits=32, paged=True): ...

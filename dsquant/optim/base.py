@@ -1,71 +1,77 @@
 """The base class of all dsquant optimizers: a `StateKeeper` that can step."""
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dsquant import moved
+from dsquant import kernels, moved
 from dsquant.errors import DSQuantError
+from dsquant.fsdp.dtensors import local
+from dsquant.kernels import noise
 from dsquant.kernels.rules import Rule, Scalars
-from dsquant.optim.build import arguments
 from dsquant.optim.state import fp32_weights
 from dsquant.optim.state.keeper import ParameterName, Settings, State, StateKeeper
-from dsquant.optim.step import checks, elementwise, in_backward
+from dsquant.optim.step import checks, in_backward
 from dsquant.optim.step.copy_back import CopyBack
-from dsquant.optim.step.launch_cache import LaunchCache
+from dsquant.optim.step.launch_cache import CachedStep
 
 if not TYPE_CHECKING:
     __getattr__ = moved.forward(__name__)
 
 
 class QuantizedOptimizer(StateKeeper[Settings]):
-    """A subclass sets `_schema` and `_moments`, and writes `_update_rule`.
+    """Every dsquant optimizer takes these keywords. A group may have its own of the first four.
 
-    If its groups differ in kind, it also overrides `moments_of` and `_plan`.
+    Args:
+        bits: Of the moments: 4, 8 or 32.
+        master_bits: Of a 16-bit weight's master copy: 16 (stochastic rounding), 24 or 32.
+        seed: Selects the rounding noise. PyTorch's random state is not used.
+        maximize: Step along the gradient, not against it.
+        paged: Keep the state of GPU parameters in pinned host memory. Off by default.
+        gradient_release: Update each parameter during the backward pass, and free its gradient.
+        min_8bit_size: Parameters with fewer elements keep float32 state.
+        **compatibility: Keywords of PyTorch, bitsandbytes and torchao, such as `fused` and
+            `optim_bits`. One that cannot be honoured is an error.
     """
 
-    _default_bits: ClassVar[int] = 8
-    implied: ClassVar[dict[str, Any]] = {}  # by the name: `class AdamW8bit(AdamW, bits=8)`
     copy_back: CopyBack | None = None  # set by an engine, for the length of one step
+    fp32_state_dict = fp32_weights.fp32_state_dict
+    load_fp32_state_dict = fp32_weights.load_fp32_state_dict
 
-    def __init_subclass__(cls, **implied: Any) -> None:
-        super().__init_subclass__()
-        cls.implied = cls.implied | implied
+    def _update_rule(self, settings: Settings, step: int) -> tuple[Rule, Scalars]:
+        """The kernel's rule, and its coefficients for step number `step`, counted from 1."""
+        raise NotImplementedError
 
-    def __init__(self, params: ParamsT, defaults: State, given: Mapping[str, Any]) -> None:
-        """`defaults` has the subclass's own arguments, and `given` the keywords that all share."""
-        defaults, options = arguments.resolve(
-            type(self).__name__, defaults, given, self.implied, self._default_bits
-        )
-        self._launch_cache = LaunchCache()
-        self._in_backward = in_backward.Updater(self) if options.gradient_release else None
-        super().__init__(params, defaults, options)
+    def __init__(self, params: ParamsT, named: State, others: Mapping[str, Any]) -> None:
+        """A subclass passes its `locals()` and its `**compatibility`."""
+        self._launch_cache: dict[tuple[Any, ...], CachedStep | None] = {}
+        self._in_backward = in_backward.Updater()
+        super().__init__(params, named, others)
 
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
-        self._launch_cache = LaunchCache()  # after a load too: it holds paged state's old memory
+        self._launch_cache = {}  # after a load too: it holds paged state's old memory
         if "_identities" in state:  # unpickling, which loses the parameters' hooks
-            self._in_backward = in_backward.Updater(self) if self.options.gradient_release else None
-            for number, group in enumerate(self.param_groups):
-                if self._in_backward:
-                    self._in_backward.watch(number, group["params"])
+            self._in_backward = in_backward.Updater()
+            for number in range(len(self.param_groups)) if self.options.gradient_release else ():
+                self._in_backward.watch(self, number)
 
     def add_param_group(self, param_group: State) -> None:
-        """As in PyTorch. A group that is refused is not added."""
         super().add_param_group(param_group)
-        params = self.param_groups[-1]["params"]
-        if self._in_backward:
-            self._in_backward.watch(len(self.param_groups) - 1, params)
-        in_backward.take_over(params, self._in_backward)
+        if self.options.gradient_release:
+            self._in_backward.watch(self, len(self.param_groups) - 1)
+        else:
+            in_backward.remove_hooks(self.param_groups[-1]["params"])
 
     def _check_parameter(self, param: torch.Tensor, group: State, name: ParameterName) -> None:
         checks.check_tensor(param, name)
         super()._check_parameter(param, group, name)
-        if self._in_backward:
+        if self.options.gradient_release:
             in_backward.check(param, name)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -74,24 +80,23 @@ class QuantizedOptimizer(StateKeeper[Settings]):
         Args:
             closure: Runs first, with gradients enabled. Its result is returned.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if self._in_backward:
-            self._in_backward.finish()
-        batches: dict[Settings, list[torch.Tensor]] = defaultdict(list)
-        for number, group in enumerate(self.param_groups):
-            if group["params"]:
-                batches[self.settings_of(number)] += group["params"]
-        self.update_parameters(batches)
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if self.options.gradient_release:
+            self._in_backward.finish(self)
+        groups = enumerate(self.param_groups)
+        self.update_groups({number: group["params"] for number, group in groups if group["params"]})
         return loss
 
     @torch._disable_dynamo  # the kernels take addresses, which cannot be traced
     @torch.no_grad()
-    def update_parameters(self, batches: Mapping[Settings, list[torch.Tensor]]) -> None:
-        """Step these parameters, listed by their settings. All are checked before any changes."""
+    def update_groups(self, by_group: Mapping[int, list[torch.Tensor]]) -> dict[int, Settings]:
+        """Step these parameters, listed by their group's number. Returns the settings used."""
         checks.refuse_graph_capture()
+        used = {number: self.settings_of(number) for number in by_group}
+        batches: dict[Settings, list[torch.Tensor]] = defaultdict(list)  # equal groups step as one
+        for number, params in by_group.items():
+            batches[used[number]] += params
         runs, stepped = [], []
         for settings, params in batches.items():
             grads = list(map(operator.attrgetter("grad"), params))
@@ -111,23 +116,42 @@ class QuantizedOptimizer(StateKeeper[Settings]):
             ) from error
         # Autograd must see the write, as it does for any in-place operator.
         torch.autograd.graph.increment_version(stepped)
+        return used
 
     def _plan(
         self, settings: Settings, params: list[torch.Tensor], grads: list[Any]
     ) -> Callable[[], None]:
-        """Check `params`, change nothing, and return the function that updates them."""
-        return elementwise.plan(
-            self, settings, params, grads, self._update_rule, self._launch_cache, self.copy_back
-        )
+        """Check `params`, change nothing, and return the function that updates them.
 
-    def _update_rule(self, settings: Settings, step: int) -> tuple[Rule, Scalars]:
-        """The kernel's rule, and its coefficients for step number `step`, counted from 1."""
-        raise NotImplementedError
+        An optimizer whose update is not elementwise overrides this for the groups concerned.
+        """
 
-    def fp32_state_dict(self, model: torch.nn.Module) -> State:
-        """`model.state_dict()`, with this optimizer's parameters as float32 master weights."""
-        return fp32_weights.export(self, model)
+        def for_step(step: int) -> tuple[Scalars, int]:
+            return self._update_rule(settings, step)[1], noise.digest(settings.seed, step)
 
-    def load_fp32_state_dict(self, model: torch.nn.Module, state_dict: Mapping[str, Any]) -> None:
-        """`model.load_state_dict(state_dict)`, keeping as much precision as `master_bits` can."""
-        fp32_weights.load(self, model, state_dict)
+        rule = self._update_rule(settings, 1)[0]
+        backend = kernels.backend_for(local(params[0]).device)
+        key = id(params[0]), rule.name, settings.bits, settings.master_bits, backend
+        cached = None if self.copy_back else self._launch_cache.get(key)
+        if cached and cached.applies(params, grads, list(map(self.state.get, params))):
+            return functools.partial(cached.run, for_step)
+
+        checks.check_rule(rule, self.moments_of(vars(settings)), type(self).__name__)
+        shards = [checks.checked_gradient(param, self.param_groups) for param in params]
+        prepared = [self.job_for(*pair, settings) for pair in zip(params, shards, strict=True)]
+        states, jobs = zip(*prepared, strict=True)
+        update = self.copy_back.update if self.copy_back else kernels.update
+
+        def run() -> None:
+            by_step: dict[int, list[int]] = defaultdict(list)  # the parameters' positions
+            for position, state in enumerate(states):
+                by_step[int(state["step"].item()) + 1].append(position)
+            launches = [
+                (its, update(rule, *for_step(step), [jobs[i] for i in its], self.options.paged))
+                for step, its in by_step.items()
+            ]
+            torch._foreach_add_([state["step"] for state in states], 1)
+            live = list(map(self.set_state, params, states))
+            self._launch_cache[key] = CachedStep.of(params, live, jobs, launches)
+
+        return run

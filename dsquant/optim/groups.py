@@ -20,8 +20,11 @@ def parameter_groups(
 ) -> list[Group]:
     """Groups in which norms and biases have no weight decay, and keep float32 state.
 
-    `float32` and `no_decay` name further modules or parameters, by a glob over whole components of
-    a dotted name, such as "embed_tokens" or "layers.0.*_proj", or by a class, such as "Embedding".
+    Args:
+        model: Its parameters that require a gradient are grouped.
+        float32: Further modules or parameters that keep float32 state. Each is a class, such as
+            "Embedding", or a glob over whole parts of a dotted name, such as "layers.0.*_proj".
+        no_decay: Further ones without weight decay, named in the same way.
     """
     trained = [param for param in model.parameters() if param.requires_grad]
     return split_groups(model, trained, float32=float32, no_decay=no_decay)
@@ -54,7 +57,7 @@ def split_groups(
 
 
 def _owned(model: nn.Module) -> Iterable[tuple[str, nn.Module, torch.Tensor]]:
-    """Tied parameters come under each of their names, which wrappers leave as they were."""
+    """Each parameter under all of its names, without the parts that wrappers add to those."""
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, param in module.named_parameters(prefix, recurse=False):
             parts = (part for part in name.split(".") if not part.endswith("_wrapped_module"))

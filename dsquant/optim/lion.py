@@ -1,23 +1,24 @@
 """Lion (Chen and others, 2023): steps of one size, by the sign of a blended average."""
 
-from typing import Any
-
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dsquant.config import LionSettings
+from dsquant.config import SMALLEST_QUANTIZED, LionSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
 
-# Rounding may add this many times the gradient's and the average's own sizes to the average.
-ROUNDING_SLACK = 1.0
+# Rounding may add this many times |g| + |m| to the moment m.
+ROUNDING_TOLERANCE = 1.0
 
 
 class Lion(QuantizedOptimizer[LionSettings]):
-    """Lion with its one moment in `bits` bits: 4, 8 or 32, also per group.
+    """Lion with its one moment quantized. For the gradient g:
 
-    The weight decay is decoupled. `options` are those of every dsquant optimizer.
+        w = (1 - lr weight_decay) w - lr sign(β1 m + (1 - β1) g)
+        m = β2 m + (1 - β2) g
+
+    `params` is as in PyTorch, and `betas` is (β1, β2). `QuantizedOptimizer` describes the keywords.
     """
 
     _schema = LionSettings
@@ -31,17 +32,22 @@ class Lion(QuantizedOptimizer[LionSettings]):
         weight_decay: float = 0.0,
         *,
         bits: int = DEFAULT_BITS,
-        **options: Any,
+        master_bits: int = 16,
+        seed: int = 0,
+        maximize: bool = False,
+        paged: bool | None = None,
+        gradient_release: bool = False,
+        min_8bit_size: int = SMALLEST_QUANTIZED,
+        **compatibility: object,
     ) -> None:
-        defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay, bits=bits)
-        super().__init__(params, defaults, options)
+        super().__init__(params, locals(), compatibility)
 
     def _update_rule(self, settings: LionSettings, step: int) -> tuple[rules.Rule, rules.Scalars]:
         return rules.LION, rules.Scalars(
             grad_sign=settings.grad_sign,
             decay=1 - settings.lr * settings.weight_decay,
-            rate1=1 - settings.betas[0],
-            rate2=1 - settings.betas[1],
-            step1=settings.lr,
-            slack1=ROUNDING_SLACK,
+            one_minus_beta1=1 - settings.betas[0],
+            one_minus_beta2=1 - settings.betas[1],
+            step_size=settings.lr,
+            first_tolerance=ROUNDING_TOLERANCE,
         )

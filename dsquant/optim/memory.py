@@ -1,6 +1,6 @@
 """`memory_report`: the bytes that an optimizer holds on this rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -55,48 +55,36 @@ class MemoryReport:
 
 
 def memory_report(optimizer: Any) -> MemoryReport:
-    """Takes any PyTorch optimizer, or an engine or wrapper that has one as `.optimizer`."""
+    """Count the bytes of this rank's optimizer state, weights and gradients.
+
+    Args:
+        optimizer: Any PyTorch optimizer, or an engine or wrapper that has one as `.optimizer`.
+    """
     inner = optimizer
     while hasattr(inner, "optimizer"):
         inner = inner.optimizer
     if not isinstance(inner, torch.optim.Optimizer):
         raise ConfigError(f"memory_report needs an optimizer, not a {type(optimizer).__name__}")
 
-    parameters = codes = scales = unquantized = elements = corrections = swapped = 0
+    sums = {field.name: 0 for field in fields(MemoryReport)}
     states = {key: state for key, state in inner.state.items() if torch.is_tensor(key)}
     for state in states.values():
-        shards = {key: local(value) for key, value in state.items() if key != "step"}
-        shards = {key: shard for key, shard in shards.items() if torch.is_tensor(shard)}
-        parameters += max((shard.numel() for shard in shards.values()), default=0)
+        shards = {key: local(v) for key, v in state.items() if key != "step" and torch.is_tensor(v)}
+        sums["parameters"] += max((shard.numel() for shard in shards.values()), default=0)
         for key, shard in shards.items():
-            size = shard.nbytes
-            elements += shard.numel() * (key != master_weights.KEY)
+            parts = {"corrections" if key == master_weights.KEY else "unquantized": shard}
             if isinstance(shard, QuantizedState):
-                codes += shard.codes.nbytes
-                scales += shard.scales.nbytes
-                size = shard.codes.nbytes + shard.scales.nbytes
-            elif key == master_weights.KEY:
-                corrections += size
-            else:
-                unquantized += size
-            swapped += size * shard.is_meta
+                parts = {"codes": shard.codes, "scales": shard.scales}
+            for kind, part in parts.items():
+                sums[kind] += part.nbytes
+                sums["swapped"] += part.nbytes * shard.is_meta
+            sums["float32_state"] += 4 * shard.numel() * (key != master_weights.KEY)
     # ZeRO-3 keeps its groups empty between steps.
-    params = {*states, *(param for group in inner.param_groups for param in group["params"])}
-    weights = sum(local(param).nbytes for param in params)
-    grads = [local(param.grad) for param in params if param.grad is not None]
-    grads = [grad for grad in grads if not in_backward.is_released(grad)]
-    gradients = sum((grad._values() if grad.is_sparse else grad).nbytes for grad in grads)
-    return MemoryReport(
-        parameters,
-        codes,
-        scales,
-        unquantized,
-        4 * elements,
-        weights,
-        gradients,
-        corrections,
-        swapped,
-    )
+    for param in {*states, *(param for group in inner.param_groups for param in group["params"])}:
+        sums["weights"] += local(param).nbytes
+        if param.grad is not None and not in_backward.is_released(grad := local(param.grad)):
+            sums["gradients"] += (grad._values() if grad.is_sparse else grad).nbytes
+    return MemoryReport(**sums)
 
 
 def format_bytes(count: float) -> str:

@@ -1,22 +1,24 @@
 """Stochastic gradient descent with momentum."""
 
 import math
-from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dsquant.config import SGDSettings
+from dsquant.config import SMALLEST_QUANTIZED, SGDSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
 
 
 class SGD(QuantizedOptimizer[SGDSettings]):
-    """`torch.optim.SGD` with its momentum in `bits` bits: 4, 8 or 32, also per group.
+    """`torch.optim.SGD` with its momentum quantized. With g the gradient plus weight_decay w:
 
-    Its momentum defaults to 0.9, since without any there is no state to quantize.
-    `options` are those of every dsquant optimizer.
+        m = momentum m + (1 - dampening) g      (at the first step, m = g)
+        w = w - lr m                            (with nesterov, w - lr (g + momentum m))
+
+    The positional arguments are PyTorch's, but `momentum` defaults to 0.9, since without it there
+    is no state to quantize. `QuantizedOptimizer` describes the keywords.
     """
 
     _schema = SGDSettings
@@ -32,10 +34,15 @@ class SGD(QuantizedOptimizer[SGDSettings]):
         nesterov: bool = False,
         *,
         bits: int = DEFAULT_BITS,
-        **options: Any,
+        master_bits: int = 16,
+        seed: int = 0,
+        maximize: bool = False,
+        paged: bool | None = None,
+        gradient_release: bool = False,
+        min_8bit_size: int = SMALLEST_QUANTIZED,
+        **compatibility: object,
     ) -> None:
-        defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
-        super().__init__(params, dict(defaults, nesterov=nesterov, bits=bits), options)
+        super().__init__(params, locals(), compatibility)
 
     def _update_rule(self, settings: SGDSettings, step: int) -> tuple[rules.Rule, rules.Scalars]:
         lr, momentum = settings.lr, settings.momentum
@@ -43,8 +50,8 @@ class SGD(QuantizedOptimizer[SGDSettings]):
             grad_sign=settings.grad_sign,
             l2=settings.weight_decay,
             momentum=momentum,
-            rate1=1 - settings.dampening if step > 1 and momentum else 1.0,
-            step1=lr * momentum if settings.nesterov else lr,
-            grad_step=lr if settings.nesterov else 0.0,
-            slack1=math.inf,  # nothing divides the buffer, so no rounding error is magnified
+            one_minus_beta1=1 - settings.dampening if step > 1 and momentum else 1.0,
+            step_size=lr * momentum if settings.nesterov else lr,
+            nesterov_step_size=lr if settings.nesterov else 0.0,
+            first_tolerance=math.inf,  # no division magnifies a rounding error
         )

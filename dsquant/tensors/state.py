@@ -17,9 +17,8 @@ from dsquant.tensors.base import QuantizedTensor
 class QuantizedState(QuantizedTensor):
     """A float tensor stored as `codes` and per-block `scales`.
 
-    It shows the stored elements from `start` on, in its own shape. So any reshape, and a slice of
-    dimension 0 at any offset, is a view that writes through. `dtype` is only the type that other
-    operators see.
+    It is a window on the stored elements, from `start` on and in its own shape. So any reshape, and
+    any slice of dimension 0, is a view that writes through. `dtype` is what other operators see.
     """
 
     codes: torch.Tensor
@@ -56,14 +55,20 @@ class QuantizedState(QuantizedTensor):
         signed: bool = True,
         device: torch.device | str = "cpu",
     ) -> "QuantizedState":
-        """Zeros. `signed=False` is the logarithmic codec for second moments."""
+        """Zeros of `shape` on `device`. `bits` and `signed` are as in `from_float`."""
         return cls(Encoded.zeros(*_default_format(shape, bits, signed), device))
 
     @classmethod
     def from_float(
         cls, values: torch.Tensor, *, bits: int = 8, signed: bool = True
     ) -> "QuantizedState":
-        """`values`, rounded to the nearest codes."""
+        """`values`, rounded to the nearest codes.
+
+        Args:
+            values: Finite floats.
+            bits: 4 or 8.
+            signed: False selects the logarithmic codes of second moments, which are not negative.
+        """
         return cls(kernels.quantize(values, *_default_format(values.shape, bits, signed)))
 
     @property
@@ -141,8 +146,7 @@ class QuantizedState(QuantizedTensor):
     def _map(
         self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None
     ) -> "QuantizedState":
-        encoded = Encoded(self.codec, self.block_layout, change(self.codes), change(self.scales))
-        return QuantizedState(encoded, self.start, self.shape, dtype or self.dtype)
+        return QuantizedState(self.encoded.map(change), self.start, self.shape, dtype or self.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (

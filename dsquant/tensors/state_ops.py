@@ -41,12 +41,14 @@ def clone(op: OpOverload, state: QuantizedState, **options: Any) -> QuantizedSta
     return state._map(lambda part: part.clone(memory_format=torch.contiguous_format))
 
 
-@implements(aten._to_copy.default)
-def to_copy(op: OpOverload, state: QuantizedState, **options: Any) -> Any:
-    """Offloading. A float dtype changes the label alone, so casting state never inflates it."""
+@implements(aten._to_copy.default, aten.zeros_like.default, aten.empty_like.default)
+def copy_or_zeros(op: OpOverload, state: QuantizedState, **options: Any) -> Any:
+    """Offloading, and its staging buffers. A float dtype only relabels, so state never inflates."""
     dtype = options.pop("dtype", None) or state.dtype
     if not dtype.is_floating_point:
         return NotImplemented
+    if op is aten.empty_like.default:  # uninitialized scales could decode to NaN
+        op = aten.zeros_like.default
     options["memory_format"] = torch.contiguous_format
     return state._map(lambda part: op(part, **options), dtype)
 
@@ -59,16 +61,6 @@ def pin_memory(op: OpOverload, state: QuantizedState, *device: Any) -> Quantized
 @implements(aten.is_pinned.default)
 def is_pinned(op: OpOverload, state: QuantizedState, *device: Any) -> bool:
     return bool(op(state.codes, *device) and op(state.scales, *device))
-
-
-@implements(aten.zeros_like.default, aten.empty_like.default)
-def zeros_like(op: OpOverload, state: QuantizedState, **options: Any) -> Any:
-    """Staging buffers for offload and checkpoints. Never empty: random scales are no state."""
-    dtype = options.pop("dtype", None) or state.dtype
-    if not dtype.is_floating_point:
-        return NotImplemented
-    options["memory_format"] = torch.contiguous_format
-    return state._map(lambda part: aten.zeros_like.default(part, **options), dtype)
 
 
 @implements(aten.view.default, aten._unsafe_view.default)
@@ -143,10 +135,8 @@ def pad(op: OpOverload, state: QuantizedState, widths: Sequence[int], value: flo
     in_rows, before_rows = widths[: 2 * layout.row_dims], widths[2 * layout.row_dims :]
     if value or any(in_rows) or not state.is_whole:
         return NotImplemented
-    codes, scales = (
-        op(state.codes, [0] * 2 + [*before_rows]),
-        op(state.scales, [0] * 4 + [*before_rows]),
-    )
+    codes = op(state.codes, [0] * 2 + [*before_rows])
+    scales = op(state.scales, [0] * 4 + [*before_rows])
     shape = (*codes.shape[:-1], *layout.shape[len(layout.row_shape) :])
     padded = Layout(shape, layout.block_size, layout.row_dims)
     return QuantizedState(Encoded(state.codec, padded, codes, scales), dtype=state.dtype)

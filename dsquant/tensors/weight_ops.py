@@ -1,6 +1,7 @@
 """The operators that work on a `QuantizedWeight`'s parts. All others read through floats."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,17 @@ from torch._ops import OpOverload
 
 from dsquant.errors import UnsupportedError
 from dsquant.formats.packing import Packing, Parts
-from dsquant.tensors import weight_buffers
 from dsquant.tensors.weight import QuantizedWeight, Window
 
 aten = torch.ops.aten
 implements = QuantizedWeight.implements
+
+
+class _Wanted(threading.local):
+    packed = False  # whether `new_zeros` and the like give a packed tensor; see fsdp/weight_buffers
+
+
+wanted = _Wanted()
 
 
 @implements(aten.dequantize.self)
@@ -105,7 +112,7 @@ def zeros_like(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
         return NotImplemented
     device = options.get("device") or weight.device
     moves = options.get("pin_memory") or device.type != weight.device.type
-    if (moves and op is aten.empty_like.default) or weight_buffers.wanted.packed:
+    if (moves and op is aten.empty_like.default) or wanted.packed:
         return _zeros(weight, weight.packing, options)
     options.pop("memory_format", None)
     return aten.zeros.default(weight.shape, **options | {"dtype": weight.dtype, "device": device})
@@ -118,7 +125,7 @@ def new_zeros(op: OpOverload, weight: QuantizedWeight, size: Sequence[int], **op
     same_rows, is_chunk = tuple(size[1:]) == packing.shape[1:], tuple(size) == weight.chunk_shape
     pads = same_rows and bool(size) and size[0] >= packing.shape[0]
     fits = (is_chunk or pads) and dtype == weight.dtype and weight.is_whole
-    if not (fits and weight_buffers.wanted.packed):
+    if not (fits and wanted.packed):
         options.update(dtype=dtype, device=options.get("device") or weight.device)
         return aten.zeros.default(size, **options)
     if not same_rows:

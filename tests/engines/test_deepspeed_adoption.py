@@ -269,7 +269,7 @@ def test_the_cause_is_named_before_the_model_is_touched(ranks, message):
     ranks(2).run(refused, MISTAKES[message], message)
 
 
-def test_a_client_that_we_cannot_stand_in_for_is_named(ranks):
+def test_a_client_that_we_cannot_replace_is_named(ranks):
     config = job(3, block={}, dtype="bf16")
     ranks(2).run(refused, config, "torch.optim.adagrad.Adagrad", client=torch.optim.Adagrad)
     ranks(2).run(refused, job(2, block={}), "RMSprop", optimizer=torch.optim.RMSprop)

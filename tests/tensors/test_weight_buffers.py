@@ -12,7 +12,8 @@ from torch.distributed._state_dict_utils import _copy_state_dict, _create_cpu_st
 from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
 from dsquant import QuantizedWeight
-from dsquant.tensors import patching, weight_buffers
+from dsquant.fsdp import weight_buffers
+from dsquant.tensors import patching
 from tests.support import assert_identical
 
 WRAPPED = [

@@ -17,7 +17,6 @@ from dsquant.kernels.jobs import GRAD_COLUMN, Job, Launch, Variant
 from dsquant.kernels.rules import Scalars
 
 NAME = "cpu"
-WRITES_COPIES = True
 
 # The constants have one definition, in Python.
 _PRELUDE = f"""

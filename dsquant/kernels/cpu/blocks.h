@@ -40,7 +40,7 @@ struct Grid {
 
 INLINE int whole_runs(int count) { return (count + kRun - 1) / kRun * kRun; }
 
-// Stands in for a block that ends inside a run of vectors. Its zeros change no scale.
+// A zero-padded copy of a block that ends inside a run of vectors. Zeros change no scale.
 struct Padded {
   alignas(64) uint8_t bytes[kLargestBlock * sizeof(float)];
   int used;

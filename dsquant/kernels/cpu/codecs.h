@@ -31,7 +31,7 @@ struct Signed {
   static constexpr int32_t kTop = kOne + (((1 << (Bits - 1)) - 1) << kDropped);
   static constexpr auto write_run = store_codes<Bits, true>;
 
-  float scale, inverse, scaled_slack;
+  float scale, inverse, scaled_tolerance;
 
   INLINE void read_scales(const float* scales) { scale = scales[0]; }
 
@@ -51,19 +51,19 @@ struct Signed {
   };
 
   template <bool Careful>
-  INLINE void write_scales(const Range<Careful>& range, float* scales, float slack) {
+  INLINE void write_scales(const Range<Careful>& range, float* scales, float tolerance) {
     const float most = range.most;
     const bool alive = most >= kSmallestSignedScale;
     scales[0] = scale = alive ? most / (to_float(kTop) - 1.0f) : 0.0f;
     inverse = alive ? (1.0f + 0x1p-21f) / scale : 0.0f;
-    scaled_slack = slack * inverse;
+    scaled_tolerance = tolerance * inverse;
   }
 
-  INLINE Ints encode(Floats values, Floats yardstick, Words random) const {
+  INLINE Ints encode(Floats values, Floats error_scale, Words random) const {
     const Floats level = to_float(magnitude_bits(values)) * inverse + 1.0f;
     const Words rounded = (Words)level + (random >> (32 - kDropped));
     // Compared as unsigned, so that a NaN of either sign sets no limit.
-    const Words ceiling = (Words)(level + yardstick * scaled_slack);
+    const Words ceiling = (Words)(level + error_scale * scaled_tolerance);
     const Ints chosen = (Ints)lesser(lesser(rounded, ceiling), (Words)all_lanes(kTop));
     return with_sign((chosen - kOne) >> kDropped, to_bits(values));
   }
@@ -87,11 +87,11 @@ struct Unsigned {
     return to_float(where_nonzero(lesser(codes * step + (low - step), all_lanes(high)), codes));
   }
 
-  // Takes no negative zero: a rule yields none, and quantize removes them.
+  // Assumes no negative zeros: the rules produce none, and quantize removes them.
   template <bool Careful>
   struct Range {
     Words largest = (Words)all_lanes(0), smallest = ~largest;
-    uint32_t most, least;  // with care, the least that is not zero
+    uint32_t most, least;  // if `Careful`, the least nonzero value
 
     INLINE void observe(Floats values) {
       largest = greater(largest, (Words)values);
@@ -126,7 +126,7 @@ struct Unsigned {
   }
 };
 
-// The first `count` elements of a run, which are whole vectors.
+// Writes the first `count` codes of a run. `count` is a whole number of vectors.
 template <class Codec>
 INLINE void write_part_of_run(uint8_t* codes, int i, const Ints* vectors, int count) {
   constexpr int kBytes = kLanes * Codec::kBits / 8;

@@ -1,14 +1,14 @@
-// The update rules, a vector of elements at a time. They mirror kernels/reference/rules.py.
+// The update rules, on one vector of elements. kernels/reference/rules.py has the formulas.
 //
-// `advance` updates the moments, and `apply` the weight. They run in different loops, cut after the
-// square root, so that neither's chain of dependent instructions outgrows the processor's window.
-// `carry` goes from one to the other, and a NaN there must reach the weight. Without `Careful`,
-// a rule may assume that its unsigned moment comes out finite and above the smallest.
+// `advance` updates the moments and `apply` the weight, in separate loops. The cut is after the
+// square root, which keeps each chain of dependent instructions short enough for out-of-order
+// execution. `carry` passes a value from `advance` to `apply`; a NaN there must reach the weight.
+// Without `Careful`, a rule may assume that its unsigned moment is finite and above the floor.
 #pragma once
 #include "simd.h"
 
 struct Elements {
-  Floats weight, grad, moments[3], carry, yardsticks[3];
+  Floats weight, grad, moments[3], carry, error_scales[3];
 };
 
 INLINE Floats magnitude(Floats values) { return to_float(magnitude_bits(values)); }
@@ -16,16 +16,16 @@ INLINE Floats magnitude(Floats values) { return to_float(magnitude_bits(values))
 struct adamw {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {
-    e.moments[0] += (e.grad - e.moments[0]) * s.rate1;
-    const Floats square = e.moments[1] * s.beta2 + e.grad * e.grad * s.rate2;
+    e.moments[0] += (e.grad - e.moments[0]) * s.one_minus_beta1;
+    const Floats square = e.moments[1] * s.beta2 + e.grad * e.grad * s.one_minus_beta2;
     const Ints floor = lesser(magnitude_bits(e.grad), all_lanes(to_bits(kSmallestUnsigned)));
     e.moments[1] = Careful ? to_float(greater(to_bits(square), floor)) : square;
     e.carry = square_root(e.moments[1]);
   }
 
   static INLINE void apply(const Scalars& s, Elements& e) {
-    const Floats denominator = e.yardsticks[0] = e.carry * s.unbias2 + s.eps;
-    e.weight = e.weight * s.decay - e.moments[0] * s.step1 / denominator;
+    const Floats denominator = e.error_scales[0] = e.carry * s.inverse_root_bias + s.eps;
+    e.weight = e.weight * s.decay - e.moments[0] * s.step_size / denominator;
   }
 };
 
@@ -40,8 +40,8 @@ struct adam : adamw {
 struct adamw_amsgrad : adamw {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {
-    // The maximum's range cannot tell of a tiny average, so that always gets its floor. Compared as
-    // unsigned, a NaN of either sign does reach the range.
+    // The fast path checks only the maximum's range, so the average always gets its floor here.
+    // Comparing as unsigned integers lets a NaN of either sign through to that check.
     adamw::advance<false>(s, e);
     const Ints floor = lesser(magnitude_bits(e.grad), all_lanes(to_bits(kSmallestUnsigned)));
     e.moments[1] = (Floats)greater((Words)e.moments[1], (Words)floor);
@@ -62,28 +62,29 @@ struct ademamix {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {
     adamw::advance<Careful>(s, e);
-    e.moments[2] += (e.grad - e.moments[2]) * s.rate3;
+    e.moments[2] += (e.grad - e.moments[2]) * s.one_minus_beta3;
   }
 
   static INLINE void apply(const Scalars& s, Elements& e) {
     adamw::apply(s, e);
-    const Floats denominator = e.yardsticks[0];
-    e.weight -= e.moments[2] * s.step3 / denominator;
-    e.yardsticks[2] = denominator + magnitude(e.moments[2]) * s.own_size3;
+    const Floats denominator = e.error_scales[0];
+    e.weight -= e.moments[2] * s.slow_step_size / denominator;
+    e.error_scales[2] = denominator + magnitude(e.moments[2]) * s.slow_error_weight;
   }
 };
 
 struct lion {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {
-    const Floats change = e.grad - e.moments[0], blend = e.moments[0] + change * s.rate1;
-    e.carry = to_float((to_bits(s.step1) | (to_bits(blend) & ~kMagnitude)) & (blend != 0));
-    e.moments[0] += change * s.rate2;
+    const Floats change = e.grad - e.moments[0];
+    const Floats blend = e.moments[0] + change * s.one_minus_beta1;
+    e.carry = to_float((to_bits(s.step_size) | (to_bits(blend) & ~kMagnitude)) & (blend != 0));
+    e.moments[0] += change * s.one_minus_beta2;
   }
 
   static INLINE void apply(const Scalars& s, Elements& e) {
     e.weight = e.weight * s.decay - e.carry;
-    e.yardsticks[0] = magnitude(e.grad) + magnitude(e.moments[0]);
+    e.error_scales[0] = magnitude(e.grad) + magnitude(e.moments[0]);
   }
 };
 
@@ -91,12 +92,12 @@ struct sgd {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {
     e.grad += e.weight * s.l2;
-    e.moments[0] = e.moments[0] * s.momentum + e.grad * s.rate1;
-    e.carry = e.moments[0] * s.step1 + e.grad * s.grad_step;
+    e.moments[0] = e.moments[0] * s.momentum + e.grad * s.one_minus_beta1;
+    e.carry = e.moments[0] * s.step_size + e.grad * s.nesterov_step_size;
   }
 
   static INLINE void apply(const Scalars&, Elements& e) {
     e.weight -= e.carry;
-    e.yardsticks[0] = Floats{} + 1.0f;
+    e.error_scales[0] = Floats{} + 1.0f;
   }
 };

@@ -1,9 +1,9 @@
 // The fused update of many tensors. The build defines `Weight`, `Grad`, `Codecs`, `kBlock`, `RULE`
 // and `Copy`, the type of the weight's 16-bit copy or void.
 //
-// A block takes two loops, since its new scales depend on all its new moments. Those wait in the
-// first-level cache, so memory is read and written once. The next block's first loop comes between
-// the two, and hides the divisions that make the scales.
+// Each block takes two loops, because its new scales depend on all its new moments. Between them
+// the moments stay in the L1 cache, so memory is read and written once. The next block's first loop
+// runs in between, which hides the latency of the divisions that make the scales.
 #include "blocks.h"
 #include "rules.h"
 
@@ -53,23 +53,24 @@ INLINE Elements read_inputs(const Scalars& s, const Pointers& data, int i) {
   return e;
 }
 
-// An unsigned moment's range shows afterwards whether any gradient was zero, tiny or not finite. So
-// a block can first be tried without the instructions that handle those.
+// The fast path does not handle zero, tiny and non-finite gradients. It needs an unsigned moment,
+// whose range shows afterwards whether the block had any and must be done again.
 template <size_t... K>
-constexpr bool can_try(std::index_sequence<K...>) {
+constexpr bool has_fast_path(std::index_sequence<K...>) {
   return ((CodecOf<K>::kScales == 2) || ...);
 }
 
-// Writes nothing but `block` and the scales, and not the scales if it returns false.
+// The first loop. Writes only `block` and the scales. If the fast path (not `Careful`) does not fit
+// the block, it returns false and leaves the scales as they were.
 template <bool Careful, size_t... K>
 INLINE bool advance(const Scalars& s, Pending& block, std::index_sequence<K...>) {
-  const Pointers data = block.data;  // copies, which no store can alias
+  const Pointers data = block.data;  // local copies, so that stores cannot alias them
   const int count = block.count;
   Codecs codecs;
   std::tuple<typename CodecOf<K>::template Range<Careful>...> ranges;
   (std::get<K>(codecs).read_scales(data.moments[K].scales), ...);
   for (int i = 0, v = 0; i < count; i += kLanes, ++v) {
-    prefetch(data.weight, i, 8 * sizeof *data.weight);  // and the gradient in the other loop
+    prefetch(data.weight, i, 8 * sizeof *data.weight);  // `finish` prefetches the gradient
     Elements e = read_inputs(s, data, i);
     ((e.moments[K] = std::get<K>(codecs).decode(data.moments[K].codes, i)), ...);
     RULE::advance<Careful>(s, e);
@@ -84,12 +85,14 @@ INLINE bool advance(const Scalars& s, Pending& block, std::index_sequence<K...>)
   }
   (std::get<K>(ranges).reduce(), ...);
   if (!Careful && !(std::get<K>(ranges).is_ordinary() && ...)) return false;
-  const float slacks[] = {s.slack1, s.slack2, s.slack3};
-  (std::get<K>(block.codecs).write_scales(std::get<K>(ranges), data.moments[K].scales, slacks[K]),
+  const float tolerances[] = {s.first_tolerance, s.second_tolerance, s.third_tolerance};
+  (std::get<K>(block.codecs)
+       .write_scales(std::get<K>(ranges), data.moments[K].scales, tolerances[K]),
    ...);
   return true;
 }
 
+// The second loop: writes the weights and the codes.
 template <size_t... K>
 INLINE void finish(const Scalars& s, const Pending& block, std::index_sequence<K...>) {
   const Pointers data = block.data;
@@ -106,7 +109,7 @@ INLINE void finish(const Scalars& s, const Pending& block, std::index_sequence<K
     RULE::apply(s, e);
     Weight::write(data.weight, data.correction, i, e.weight, noise(counters, 0));
     ((codes[K][v] =
-          std::get<K>(codecs).encode(e.moments[K], e.yardsticks[K], noise(counters, K + 1))),
+          std::get<K>(codecs).encode(e.moments[K], e.error_scales[K], noise(counters, K + 1))),
      ...);
   }
 
@@ -147,11 +150,11 @@ static void update_blocks(const Scalars& scalars, const Job& job, uint16_t* copy
   const Scalars s = scalars;
   const Grid grid{job.rows, job.cols, kBlock};
   const uint32_t seed = (step_seed ^ uint32_t(job.key)) * kSeedMultiplier;
-  // Copies stand in for a block that ends inside a vector.
+  // A block that ends inside a vector is updated in padded copies.
   struct Slot {
     Pending block;
     bool padded;
-    Pointers home;
+    Pointers original;
     Padded weight, grad, correction, codes[kMoments];
   } slots[2];
 
@@ -169,26 +172,26 @@ static void update_blocks(const Scalars& scalars, const Job& job, uint16_t* copy
       slot.block.count = (at.count + kLanes - 1) / kLanes * kLanes;
       slot.block.counter = seed + element * kIndexMultiplier;
       if ((slot.padded = at.count % kLanes)) {
-        slot.home = data;
+        slot.original = data;
         slot.block.data = {slot.weight.fill(data.weight, at.count),
                            slot.grad.fill(data.grad, at.count),
                            slot.correction.fill(data.correction, at.count, Weight::kCorrectionBits),
                            {{slot.codes[K].fill(data.moments[K].codes, at.count, CodecOf<K>::kBits),
                              data.moments[K].scales}...}};
       }
-      // A block whose scale is zero has seen no gradient yet, and probably sees none now.
-      const bool tries =
-          can_try(moments) && ((CodecOf<K>::kScales != 2 || data.moments[K].scales[1]) && ...);
-      if (!tries || !advance<false>(s, slot.block, moments)) advance<true>(s, slot.block, moments);
+      // A zero scale means that all gradients so far were zero, so the fast path would likely fail.
+      const bool fast = has_fast_path(moments) &&
+                        ((CodecOf<K>::kScales != 2 || data.moments[K].scales[1]) && ...);
+      if (!fast || !advance<false>(s, slot.block, moments)) advance<true>(s, slot.block, moments);
     }
     if (index > first) {
       const Slot& slot = slots[~index & 1];
       finish(s, slot.block, moments);
       write_copy<Copy>(slot.block.data.weight, copy, before);
       if (slot.padded) {
-        slot.weight.drain(slot.home.weight);
-        slot.correction.drain(slot.home.correction);
-        (slot.codes[K].drain(slot.home.moments[K].codes), ...);
+        slot.weight.drain(slot.original.weight);
+        slot.correction.drain(slot.original.correction);
+        (slot.codes[K].drain(slot.original.moments[K].codes), ...);
       }
     }
   }

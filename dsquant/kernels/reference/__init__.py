@@ -25,10 +25,6 @@ from dsquant.kernels.reference.rules import RULES
 from dsquant.kernels.rules import Scalars
 
 NAME = "reference"
-WRITES_COPIES = True
-
-
-# Storage. A region's values are [rows, cols].
 
 
 def _to_blocks(matrix: Tensor, layout: Layout) -> Tensor:
@@ -37,6 +33,7 @@ def _to_blocks(matrix: Tensor, layout: Layout) -> Tensor:
 
 
 def _load(encoded: Encoded) -> Tensor:
+    """The values, as [rows, cols]."""
     codec, layout, codes, scales = encoded
     if not codec.quantized:
         return codes
@@ -46,14 +43,17 @@ def _load(encoded: Encoded) -> Tensor:
     return decode(codec, _to_blocks(codes.int(), layout), scales).flatten(1)[:, : layout.cols]
 
 
-def _store(values: Tensor, random: Tensor, yardstick: Tensor, slack: float, out: Encoded) -> None:
+def _store(
+    values: Tensor, random: Tensor, error_scale: Tensor, tolerance: float, out: Encoded
+) -> None:
     codec, layout = out.codec, out.layout
     if not codec.quantized:
         out.codes.copy_(values)
         return
     values, random = _to_blocks(values, layout), _to_blocks(random, layout)
     if codec.signed:
-        codes, scales = encode_signed(codec, values, random, _to_blocks(yardstick, layout), slack)
+        error_scale = _to_blocks(error_scale, layout)
+        codes, scales = encode_signed(codec, values, random, error_scale, tolerance)
     else:
         codes, scales = encode_unsigned(codec, values, random)
     codes = codes.flatten(1)
@@ -100,14 +100,14 @@ def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Jo
 
 
 def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job) -> None:
-    grad, weight, moments, yardsticks = RULES[variant.rule.name](
+    grad, weight, moments, error_scales = RULES[variant.rule.name](
         scalars,
         job.weight.float() if job.correction is None else masters.join(job.weight, job.correction),
         job.grad.float() * scalars.grad_sign,
         [_load(moment) for moment in job.moments],
     )
-    # A gradient that is not finite shows in its own weight. One whose square is not finite leaves
-    # zero in its moments, and so harms no neighbour's scale.
+    # A gradient that is not finite makes its weight NaN. If its square is not finite, its moments
+    # store zero, so that the block's scale stays usable.
     kept = (grad * grad).isfinite()
     weight_noise, *moment_noise = noise_streams(job, step_seed)
     weight = torch.where(grad.isfinite(), weight, torch.nan)
@@ -119,6 +119,7 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
         job.correction.copy_(parts[1])
     if job.copy is not None:
         job.copy.copy_(job.weight)
-    slacks = (scalars.slack1, scalars.slack2, scalars.slack3)
+    tolerances = (scalars.first_tolerance, scalars.second_tolerance, scalars.third_tolerance)
     for k, out in enumerate(job.moments):
-        _store(torch.where(kept, moments[k], 0), moment_noise[k], yardsticks[k], slacks[k], out)
+        values = torch.where(kept, moments[k], 0)
+        _store(values, moment_noise[k], error_scales[k], tolerances[k], out)

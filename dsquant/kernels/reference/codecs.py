@@ -19,22 +19,22 @@ def decode_signed(codec: Codec, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def encode_signed(
-    codec: Codec, values: Tensor, random: Tensor, yardstick: Tensor, slack: float
+    codec: Codec, values: Tensor, random: Tensor, error_scale: Tensor, tolerance: float
 ) -> tuple[Tensor, Tensor]:
-    """Round without bias, but never add more than `slack * yardstick` to a magnitude.
+    """Round without bias, but never add more than `tolerance * error_scale` to a magnitude.
 
     Without that limit a tiny moment beside a large one would now and then round up to many times
-    its own gradients, and kick its weight.
+    its own gradients, and make its weight jump.
     """
     dropped = 23 - codec.mantissa_bits
     largest = values.abs().amax(-1, keepdim=True)
     alive = largest >= SMALLEST_SIGNED_SCALE
     scales = torch.where(alive, divide(largest, codec.top_level), 0)
-    # A little too large, so that a value on a level never drops to the one below.
+    # Slightly too large, so that float error never drops a value on a level to the one below.
     inverse = torch.where(alive, divide(1 + 2**-21, scales), 0)
     level = values.abs() * inverse + 1
     rounded = to_bits(level) + high_bits(random, dropped)
-    ceiling = to_bits((level + yardstick * (inverse * slack)).abs())
+    ceiling = to_bits((level + error_scale * (inverse * tolerance)).abs())
     magnitude = (torch.minimum(rounded, ceiling) - ONE) >> dropped
     codes = magnitude.clamp(max=(1 << (codec.bits - 1)) - 1) * values.sign().int()
     return codes & ((1 << codec.bits) - 1), scales
@@ -62,7 +62,7 @@ def encode_unsigned(codec: Codec, values: Tensor, random: Tensor) -> tuple[Tenso
     step = _grid_step(codec, low, high)
 
     raised = torch.maximum(bits, low)
-    # A little too small, so that the index never passes the value.
+    # Slightly too small, so that float error never picks a grid point above the value.
     index = ((raised - low).float() * divide(1 - 2**-22, step.float())).int()
     below = low + index * step
     gap = to_float(torch.minimum(below + step, high)) - to_float(below)

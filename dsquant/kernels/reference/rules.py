@@ -1,7 +1,7 @@
-"""The update rules.
+"""The update rules, with w the weight, g the gradient, t the step, and m, v and s the moments.
 
-Each returns the gradient that it used, the new weight, the new moments, and for each moment the
-yardstick of its rounding slack.
+Each returns the gradient that it used, the new weight, the new moments, and each moment's error
+scale (see `Scalars`). Every rule but SGD and coupled Adam first multiplies w by 1 - lr * decay.
 """
 
 from collections.abc import Callable
@@ -17,28 +17,34 @@ RuleResult = tuple[Tensor, Tensor, list[Tensor], list[Tensor]]
 
 
 def _averages(s: Scalars, grad: Tensor, moments: list[Tensor]) -> tuple[Tensor, Tensor]:
-    mean = moments[0] + (grad - moments[0]) * s.rate1
-    square = moments[1] * s.beta2 + grad * grad * s.rate2
+    mean = moments[0] + (grad - moments[0]) * s.one_minus_beta1
+    square = moments[1] * s.beta2 + grad * grad * s.one_minus_beta2
     # A gradient whose square underflows must still leave a second moment beside the first.
     return mean, torch.maximum(square, grad.abs().clamp(max=SMALLEST_UNSIGNED))
 
 
 def _descend(s: Scalars, weight: Tensor, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
-    denominator = square_root(square) * s.unbias2 + s.eps
-    return weight * s.decay - mean * s.step1 / denominator, denominator
+    denominator = square_root(square) * s.inverse_root_bias + s.eps
+    return weight * s.decay - mean * s.step_size / denominator, denominator
 
 
 def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """m = β1 m + (1 - β1) g;  v = β2 v + (1 - β2) g²;  w -= lr m̂ / (√v̂ + ε).
+
+    The bias corrections are m̂ = m / (1 - β1^t) and v̂ = v / (1 - β2^t).
+    """
     mean, square = _averages(s, grad, moments)
     weight, denominator = _descend(s, weight, mean, square)
     return grad, weight, [mean, square], [denominator, denominator]
 
 
 def adam(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """AdamW's rule on g + decay * w."""
     return adamw(s, weight, grad + weight * s.l2, moments)
 
 
 def adamw_amsgrad(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """AdamW's rule, dividing by the largest v so far."""
     mean, square = _averages(s, grad, moments)
     largest = torch.maximum(square, moments[2])
     weight, denominator = _descend(s, weight, mean, largest)
@@ -46,29 +52,33 @@ def adamw_amsgrad(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor
 
 
 def adam_amsgrad(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """AMSGrad's rule on g + decay * w."""
     return adamw_amsgrad(s, weight, grad + weight * s.l2, moments)
 
 
 def ademamix(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """AdamW's rule, and then s = β3 s + (1 - β3) g;  w -= lr alpha s / (√v̂ + ε)."""
     grad, weight, (mean, square), (denominator, _) = adamw(s, weight, grad, moments)
-    slow = moments[2] + (grad - moments[2]) * s.rate3
-    weight = weight - slow * s.step3 / denominator
-    # The slack is small, so a steady gradient's average, whose levels are wide, adds its own size.
-    yardstick = denominator + slow.abs() * s.own_size3
-    return grad, weight, [mean, square, slow], [denominator, denominator, yardstick]
+    slow = moments[2] + (grad - moments[2]) * s.one_minus_beta3
+    weight = weight - slow * s.slow_step_size / denominator
+    # A large average has wide levels, which the small tolerance alone would not span.
+    error_scale = denominator + slow.abs() * s.slow_error_weight
+    return grad, weight, [mean, square, slow], [denominator, denominator, error_scale]
 
 
 def lion(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """w -= lr sign(β1 m + (1 - β1) g);  m = β2 m + (1 - β2) g."""
     change = grad - moments[0]
-    weight = weight * s.decay - (moments[0] + change * s.rate1).sign() * s.step1
-    mean = moments[0] + change * s.rate2
+    weight = weight * s.decay - (moments[0] + change * s.one_minus_beta1).sign() * s.step_size
+    mean = moments[0] + change * s.one_minus_beta2
     return grad, weight, [mean], [grad.abs() + mean.abs()]
 
 
 def sgd(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """g += decay * w;  m = μ m + (1 - dampening) g;  w -= lr m, or lr (μ m + g) with Nesterov."""
     grad = grad + weight * s.l2
-    buffer = moments[0] * s.momentum + grad * s.rate1
-    weight = weight - (buffer * s.step1 + grad * s.grad_step)
+    buffer = moments[0] * s.momentum + grad * s.one_minus_beta1
+    weight = weight - (buffer * s.step_size + grad * s.nesterov_step_size)
     return grad, weight, [buffer], [torch.ones_like(buffer)]
 
 

@@ -52,8 +52,8 @@ def update_constants(variant: Variant) -> dict[str, Any]:
 
 
 def _registers(bits: Sequence[int]) -> int:
-    """Room for 16 warps on a multiprocessor, or for 12 where a thread holds more. Left alone,
-    ptxas spills to make room for more."""
+    """A limit that fits 16 warps on a multiprocessor, or 12 for wider types. Without one, ptxas
+    spills registers to fit more."""
     return 112 if sum(bits) <= 48 else 168
 
 
@@ -130,9 +130,10 @@ class _Update:
     def __call__(self, scalars: Scalars, step_seed: int, grads: list[int]) -> None:
         device = self._device
         # Triton picks a number's type from its value, and compiles once for each type.
-        arguments = len(grads), Scalars(*map(float, scalars)), step_seed - (step_seed >> 31 << 32)
+        signed_seed = step_seed - (step_seed >> 31 << 32)
+        arguments = len(grads), Scalars._make(map(float, scalars)), signed_seed
         with _on(device):
-            # An upload is in order, and its memory safe from reuse, on its own stream alone.
+            # Only the stream that uploaded the table may read it without synchronizing.
             valid_for = grads, None if device.type == "cpu" else torch.accelerator.current_stream()
             if self._uploaded is None or self._uploaded[0] != valid_for:
                 self._grads[:] = grads
@@ -142,7 +143,12 @@ class _Update:
             )
 
 
-def update(variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]) -> Launch:
+def update(
+    variant: Variant, scalars: Scalars, step_seed: int, jobs: Sequence[Job]
+) -> Launch | None:
     launch = _Update(variant, jobs)
     launch(scalars, step_seed, [job.grad.data_ptr() for job in jobs])
-    return launch
+    for job in jobs:
+        if job.copy is not None:  # only offloaded weights have one, so it is not worth fusing
+            job.copy.view(job.weight.shape).copy_(job.weight)
+    return None if variant.copy_dtype else launch

@@ -53,7 +53,7 @@ def load_scales(address: tl.tensor, tile: Tile, CODEC: tl.constexpr) -> tl.tuple
 
 @triton.jit
 def store_scales(address: tl.tensor, tile: Tile, scales: tl.tuple, CODEC: tl.constexpr) -> None:
-    """A new scale depends on what the whole team decoded, so all of it has read the old one."""
+    """Needs no barrier: a new scale depends on every thread having read the old one."""
     for k in tl.static_range(len(scales)):
         tl.store(_scales_ptr(address, tile, CODEC) + k, scales[k], tile.leader)
 
@@ -99,7 +99,7 @@ def decode(words: tl.tensor, scales: tl.tuple, CODEC: tl.constexpr) -> tl.tensor
         codes, low, high = _unpack_codes(words, CODEC), to_bits(scales[0]), to_bits(scales[1])
         step = _grid_step(low, high, BITS)
         point = to_word(codes * step + (low - step))
-        # Code 0 is zero, and the negative of any other is a larger word than every point.
+        # Gives 0 for code 0. Any other code, negated and read as unsigned, exceeds every point.
         values = to_float(tl.minimum(tl.minimum(point, to_word(-codes)), to_word(high)))
     return values
 
@@ -109,11 +109,11 @@ def _encode_signed(
     tile: Tile,
     values: tl.tensor,
     random: tl.tensor,
-    yardstick: tl.tensor,
-    slack: tl.tensor,
+    error_scale: tl.tensor,
+    tolerance: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tl.tuple:
-    """The levels are doubled, so that the leading bits of the lowest end in the code 0."""
+    """Levels start at 2.0, not 1.0: its shifted bits end in zeros, which saves a subtraction."""
     DROPPED: tl.constexpr = 23 - CODEC[2]
     TOP: tl.constexpr = 0x40000000 + ((1 << (CODEC[0] - 1)) - 1 << DROPPED)
     largest = block_extreme(tl.abs(values), tile, True)
@@ -123,7 +123,7 @@ def _encode_signed(
     level = tl.fma(tl.abs(values), inverse, 2.0)
     rounded = to_word(level) + (random >> (32 - DROPPED))
     # Compared as unsigned, so that a NaN of either sign sets no limit.
-    ceiling = to_word(tl.fma(yardstick, inverse * slack, level))
+    ceiling = to_word(tl.fma(error_scale, inverse * tolerance, level))
     magnitude = to_bits(tl.minimum(tl.minimum(rounded, ceiling), TOP) >> DROPPED)
     negative = to_bits(values) >> 31
     codes = (magnitude + negative) ^ negative
@@ -134,10 +134,10 @@ def _encode_signed(
 def _encode_unsigned(
     tile: Tile, values: tl.tensor, random: tl.tensor, CODEC: tl.constexpr
 ) -> tl.tuple:
-    """Takes no negative zero: a rule yields none, and quantize removes them."""
+    """Assumes no negative zeros: the rules produce none, and quantize removes them."""
     bits = to_bits(values)
     largest = block_extreme(bits, tile, True)
-    smallest = to_bits(block_extreme(to_word(bits - 1), tile, False)) + 1  # that is not zero
+    smallest = to_bits(block_extreme(to_word(bits - 1), tile, False)) + 1  # nonzero
     floor = to_bits(tl.full(largest.shape, SMALLEST_UNSIGNED, tl.float32))
     high = tl.where(largest == 0, 0, tl.maximum(largest, floor))
     low = tl.minimum(tl.maximum(tl.maximum(smallest, high - (CODEC[4] << 23)), floor), high)
@@ -158,15 +158,15 @@ def encode(
     tile: Tile,
     values: tl.tensor,
     random: tl.tensor,
-    yardstick: tl.tensor,
-    slack: tl.tensor,
+    error_scale: tl.tensor,
+    tolerance: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tl.tuple:
     """The codes' bytes and the scales. At 32 bits, the values and no scales."""
     if CODEC[0] == 32:
         encoded = values, ()
     elif CODEC[1]:
-        encoded = _encode_signed(tile, values, random, yardstick, slack, CODEC)
+        encoded = _encode_signed(tile, values, random, error_scale, tolerance, CODEC)
     else:
         encoded = _encode_unsigned(tile, values, random, CODEC)
     return encoded

@@ -17,7 +17,7 @@ SEED_MULTIPLIER = tl.constexpr(noise.SEED_MULTIPLIER)
 STREAM_MULTIPLIERS = tl.constexpr(noise.STREAM_MULTIPLIERS)
 
 HINTS = tl.constexpr(256)
-TILES = tl.constexpr(16)  # that one program updates, so that it finds their job only once
+TILES = tl.constexpr(16)  # per program, which spreads the cost of finding the job
 # A job's row of the table, after its grid. The addresses are the gradient's, the weight's, any
 # correction's, each moment's codes', and then each moment's scales'.
 ALIGNED_TILES, KEY, ORIGIN, ROW_STRIDE, ADDRESSES = (
@@ -77,7 +77,7 @@ def _load_inputs(
     ALIGNED: tl.constexpr,
     GRAD_ALIGNED: tl.constexpr,
 ) -> tl.tuple:
-    """Nothing here waits for a load, so all are under way together."""
+    """Uses none of the loaded values, so that all the loads are in flight together."""
     grad = tiles.load(addresses[0], tile, tl.constexpr(BITS[0]), ALIGNED, GRAD_ALIGNED)
     words: tl.tuple = (grad,)
     for k in tl.static_range(1, len(BITS)):
@@ -95,7 +95,7 @@ def _store_outputs(
 
 @triton.jit
 def _noise(tile: Tile, first: tl.tensor, row_stride: tl.tensor) -> tl.tensor:
-    """Each element's word of kernels/noise.py, given the tensor's first before its last line."""
+    """Each element's `word ^ word >> 15` of kernels/noise.py. `first` is element 0's word."""
     BLOCK: tl.constexpr = tile.whole_block.numel
     VECTOR: tl.constexpr = tiles.PER_THREAD // tile.columns.shape[0]
     index = tile.block * BLOCK + tile.row * (row_stride - tile.grid.per_row * BLOCK) + tile.columns
@@ -108,7 +108,7 @@ def _noise(tile: Tile, first: tl.tensor, row_stride: tl.tensor) -> tl.tensor:
 @triton.jit
 def _without_overflows(moments: tl.tuple, grad: tl.tensor) -> tl.tuple:
     """Zero where the gradient's square is not finite, so that no neighbour's scale is harmed."""
-    if any_has_bit(to_word(grad), 30):  # of a float, only from 2.0 up: most tiles have none
+    if any_has_bit(to_word(grad), 30):  # set only if |grad| >= 2, so most tiles skip this
         kept: tl.tuple = ()
         for k in tl.static_range(len(moments)):
             kept += (tl.where(tl.abs(grad) < 2.0**64, moments[k], 0.0),)
@@ -150,7 +150,7 @@ def update(
     seed = (step_seed.to(tl.uint32) ^ tl.load(job_ptr + KEY).to(tl.uint32)) * SEED_MULTIPLIER
     seed += tl.load(job_ptr + ORIGIN).to(tl.uint32) * INDEX_MULTIPLIER
     row_stride = tl.load(job_ptr + ROW_STRIDE).to(tl.uint32)
-    slacks = (s.slack1, s.slack2, s.slack3)
+    tolerances = (s.first_tolerance, s.second_tolerance, s.third_tolerance)
 
     number = program * TILES
     last = tl.minimum(number + TILES, tl.cdiv(grid.blocks, THREADS >> grid.team_bits).to(tl.int32))
@@ -159,7 +159,7 @@ def update(
         scales: tl.tuple = ()
         for k in tl.static_range(MOMENTS):
             scales += (codecs.load_scales(addresses[k - MOMENTS], tile, tl.constexpr(CODECS[k])),)
-        # Only the accesses have several forms, so no alignment costs a compile or a launch.
+        # Alignment is a run-time branch, so it never causes another compile or launch.
         if number < all_aligned_tiles:
             inputs = _load_inputs(addresses, tile, BITS, True, True)
         elif number < aligned_tiles:
@@ -178,7 +178,7 @@ def update(
         for k in tl.static_range(MOMENTS):
             moments += (codecs.decode(inputs[k - MOMENTS], scales[k], tl.constexpr(CODECS[k])),)
 
-        grad, weight, moments, yardsticks = RULE(s, weight, grad, moments)
+        grad, weight, moments, error_scales = RULE(s, weight, grad, moments)
         moments = _without_overflows(moments, grad)
 
         words = _noise(tile, seed, row_stride)
@@ -190,7 +190,7 @@ def update(
         for k in tl.static_range(MOMENTS):
             random = words * STREAM_MULTIPLIERS[k + 1]
             encoded = codecs.encode(
-                tile, moments[k], random, yardsticks[k], slacks[k], tl.constexpr(CODECS[k])
+                tile, moments[k], random, error_scales[k], tolerances[k], tl.constexpr(CODECS[k])
             )
             outputs += (encoded[0],)
             codecs.store_scales(addresses[k - MOMENTS], tile, encoded[1], tl.constexpr(CODECS[k]))

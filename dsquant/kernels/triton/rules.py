@@ -13,15 +13,15 @@ from dsquant.kernels.triton.primitives import quotient
 
 @triton.jit
 def _averages(s: tl.tuple, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
-    mean = tl.fma(grad - moments[0], s.rate1, moments[0])
-    square = tl.fma(moments[1], s.beta2, grad * grad * s.rate2)
+    mean = tl.fma(grad - moments[0], s.one_minus_beta1, moments[0])
+    square = tl.fma(moments[1], s.beta2, grad * grad * s.one_minus_beta2)
     return mean, tl.maximum(square, tl.minimum(tl.abs(grad), SMALLEST_UNSIGNED))
 
 
 @triton.jit
 def _descend(s: tl.tuple, weight: tl.tensor, mean: tl.tensor, square: tl.tensor) -> tl.tuple:
-    denominator = tl.fma(tl.sqrt(square), s.unbias2, s.eps)
-    return tl.fma(weight, s.decay, quotient(mean * -s.step1, denominator)), denominator
+    denominator = tl.fma(tl.sqrt(square), s.inverse_root_bias, s.eps)
+    return tl.fma(weight, s.decay, quotient(mean * -s.step_size, denominator)), denominator
 
 
 @triton.jit
@@ -51,27 +51,27 @@ def adam_amsgrad(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tu
 
 @triton.jit
 def ademamix(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
-    grad, weight, fast, yardsticks = adamw(s, weight, grad, moments)
-    denominator = yardsticks[0]
-    slow = tl.fma(grad - moments[2], s.rate3, moments[2])
-    weight = weight - quotient(slow * s.step3, denominator)
-    yardstick = tl.fma(tl.abs(slow), s.own_size3, denominator)
-    return grad, weight, (fast[0], fast[1], slow), (denominator, denominator, yardstick)
+    grad, weight, fast, error_scales = adamw(s, weight, grad, moments)
+    denominator = error_scales[0]
+    slow = tl.fma(grad - moments[2], s.one_minus_beta3, moments[2])
+    weight = weight - quotient(slow * s.slow_step_size, denominator)
+    error_scale = tl.fma(tl.abs(slow), s.slow_error_weight, denominator)
+    return grad, weight, (fast[0], fast[1], slow), (denominator, denominator, error_scale)
 
 
 @triton.jit
 def lion(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     change = grad - moments[0]
-    blend = moments[0] + change * s.rate1
-    step = tl.where(blend > 0, s.step1, tl.where(blend < 0, -s.step1, 0.0))
+    blend = moments[0] + change * s.one_minus_beta1
+    step = tl.where(blend > 0, s.step_size, tl.where(blend < 0, -s.step_size, 0.0))
     weight = weight * s.decay - (step + (grad - grad))
-    mean = moments[0] + change * s.rate2
+    mean = moments[0] + change * s.one_minus_beta2
     return grad, weight, (mean,), (tl.abs(grad) + tl.abs(mean),)
 
 
 @triton.jit
 def sgd(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
     grad = grad + weight * s.l2
-    buffer = moments[0] * s.momentum + grad * s.rate1
-    weight = weight - (buffer * s.step1 + grad * s.grad_step + (grad - grad))
+    buffer = moments[0] * s.momentum + grad * s.one_minus_beta1
+    weight = weight - (buffer * s.step_size + grad * s.nesterov_step_size + (grad - grad))
     return grad, weight, (buffer,), (tl.full(buffer.shape, 1.0, tl.float32),)

@@ -45,7 +45,7 @@ def grid_of(layout: Layout) -> Grid:
 
 
 class Tile(NamedTuple):
-    """Each thread's place. One past the tensor's end has the last block, and stores nothing."""
+    """Each thread's place. Threads past the tensor's end read its last block and store nothing."""
 
     block: tl.tensor
     row: tl.tensor

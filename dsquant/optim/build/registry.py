@@ -36,7 +36,7 @@ def build(
 
 
 def check(block: Mapping[str, Any]) -> QuantizedOptimizer[Any]:
-    """Raise what `build` would, as far as that needs no model. The result has nothing to train."""
+    """Validate a block without a model. Returns its optimizer, on one empty parameter."""
     cls, settings, _ = _read(block)
     return cls([torch.zeros(0)], **settings)
 
@@ -53,11 +53,8 @@ def _read(
         raise config.unknown_name("type", name, CLASSES, "optimizer")
     if not isinstance(settings, Mapping):
         raise ConfigError(f"optimizer.params should be an object, not {settings!r}")
-    known = {*inspect.signature(cls).parameters, *arguments.KEYWORDS, "groups"} - {
-        "params",
-        "options",
-    }
-    config.require_known(settings, known, "optimizer.params")
+    named = [p.name for p in inspect.signature(cls).parameters.values() if p.kind != p.VAR_KEYWORD]
+    config.require_known(settings, {*named[1:], *arguments.KEYWORDS, "groups"}, "optimizer.params")
     settings = dict(settings)
     return cls, settings, _patterns(settings.pop("groups", None))
 

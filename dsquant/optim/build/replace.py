@@ -1,7 +1,7 @@
 """Turning the optimizer that a job has into the dsquant optimizer with the same update.
 
-The object stays, and changes its class. So schedulers, hooks and the script's own references,
-which are out of our reach, all keep pointing at the optimizer that steps.
+The object changes its class in place, because schedulers, hooks and the script hold references to
+it that we cannot reach.
 """
 
 import functools
@@ -17,15 +17,14 @@ from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.optim import groups
 from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.base import QuantizedOptimizer
-from dsquant.optim.build import arguments as options
 from dsquant.optim.build import registry
+from dsquant.optim.build.arguments import WITHOUT_EFFECT
 from dsquant.optim.sgd import SGD
 
 Group = dict[str, Any]
-Ours = type[QuantizedOptimizer[Any]]
 
 # These choose how the same update is computed or stored.
-_WITHOUT_EFFECT = (*options.WITHOUT_EFFECT, "set_grad_none", "fp32_optimizer_states")
+_WITHOUT_EFFECT = (*WITHOUT_EFFECT, "set_grad_none", "fp32_optimizer_states")
 _FIXED = {"bias_correction": True, "differentiable": False}
 
 
@@ -44,20 +43,20 @@ class OptimizerBlock(BaseModel):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What was given of an optimizer's keywords."""
+        """The keywords for the optimizer's constructor, as far as the block states them."""
         return self.model_dump(exclude_unset=True, exclude={"float32", "no_decay_split"})
 
 
 class Counterpart(NamedTuple):
     """Our class for another's optimizer, and the settings that it has outside its groups."""
 
-    cls: Ours
+    cls: type[QuantizedOptimizer[Any]]
     settings: Mapping[str, Any] = {}
 
 
 Counterparts = Mapping[type, Callable[[Any], Counterpart]]
 
-# By exact class: a subclass may step otherwise.
+# By exact class, since a subclass may have another update.
 OF_TORCH: Counterparts = {
     torch.optim.Adam: lambda _: Counterpart(Adam),
     torch.optim.AdamW: lambda _: Counterpart(AdamW),
@@ -84,16 +83,16 @@ def with_bits(deepspeed_config: Mapping[str, Any], bits: int) -> dict[str, Any]:
     """A copy whose "dsquant" block asks for these bits."""
     block = deepspeed_config.get("dsquant", {})
     if isinstance(block, Mapping) and isinstance(given := block.get("optimizer", {}), Mapping):
-        block = {**block, "optimizer": {**given, "bits": bits}}  # else its reader will object
+        block = {**block, "optimizer": {**given, "bits": bits}}  # else validation will object
     return {**deepspeed_config, "dsquant": block}
 
 
 def common_settings(theirs: Mapping[str, Any], where: str) -> Group:
-    """Another optimizer's settings, less those that ours have no use for."""
+    """Another optimizer's settings, without those that do not apply to ours."""
     for key, only in _FIXED.items():
         if bool(theirs.get(key, only)) != only:
             raise UnsupportedError(
-                f"dsquant cannot stand in for {where} with {key}={theirs[key]!r}. "
+                f"dsquant cannot replace {where} with {key}={theirs[key]!r}. "
                 f"Set it to {only}, or leave this optimizer unquantized."
             )
     return {key: theirs[key] for key in theirs if key not in (*_WITHOUT_EFFECT, *_FIXED)}
@@ -103,10 +102,10 @@ def require_known(kind: type, known: Counterparts = OF_TORCH) -> None:
     if kind not in known:
         base = next((base.__name__ for base in kind.__mro__ if base in known), None)
         raise UnsupportedError(
-            f"dsquant cannot stand in for {kind.__module__}.{kind.__qualname__}"
+            f"dsquant cannot replace {kind.__module__}.{kind.__qualname__}"
             + (f", a subclass of {base} that may update otherwise" if base else "")
-            + ". It can for PyTorch's Adam, AdamW and SGD (Trainer's optim=adamw_torch)"
-            + (", and for DeepSpeed's Adam and Lion." if len(known) > len(OF_TORCH) else ".")
+            + ". It can replace PyTorch's Adam, AdamW and SGD (Trainer's optim=adamw_torch)"
+            + (", and DeepSpeed's Adam and Lion." if len(known) > len(OF_TORCH) else ".")
         )
 
 
@@ -118,9 +117,9 @@ def require_momentum(optimizer: QuantizedOptimizer[Any]) -> None:
 def check(
     optimizer: torch.optim.Optimizer, request: OptimizerBlock, known: Counterparts = OF_TORCH
 ) -> None:
-    """Raise what `quantize` would, as far as that needs no model."""
+    """Make those checks of `quantize` that need no model."""
     if not isinstance(optimizer, QuantizedOptimizer):
-        _stand_in(optimizer, request, known)
+        _counterpart(optimizer, request, known)
         return
     for key, value in request.arguments.items():
         if optimizer.implied.get(key, value) != value:
@@ -137,20 +136,24 @@ def quantize(
     known: Counterparts = OF_TORCH,
     scheduled: bool = False,
 ) -> None:
-    """In place. A refusal changes nothing. `scheduled` tells of a scheduler that left no mark."""
+    """Make `optimizer` a dsquant optimizer, in place. A refusal changes nothing.
+
+    `model` is needed for `request.float32`, and `known` has the classes that can be replaced.
+    `scheduled` says that a scheduler drives the groups, though it has set no "initial_lr".
+    """
     check(optimizer, request, known)
     wide = _float32_parameters(optimizer, request, model, scheduled)
     if isinstance(optimizer, QuantizedOptimizer):
         _apply(optimizer, request)
     else:
-        _become(optimizer, _stand_in(optimizer, request, known))
+        _become(optimizer, _counterpart(optimizer, request, known))
     _keep_in_float32(optimizer, wide)
 
 
-def _stand_in(
+def _counterpart(
     optimizer: torch.optim.Optimizer, request: OptimizerBlock, known: Counterparts
 ) -> QuantizedOptimizer[Any]:
-    """Ours, on copies of the groups."""
+    """A new dsquant optimizer with the same update, on copies of the groups."""
     kind = type(optimizer)
     name = kind.__name__
     require_known(kind, known)
@@ -169,21 +172,21 @@ def _stand_in(
     if cls is AdamW:
         defaults.pop("decoupled_weight_decay", None)
     copies = [common_settings(group, name) | dict(outside) for group in optimizer.param_groups]
-    stand_in = cls(copies, **defaults | request.arguments)
-    require_momentum(stand_in)
-    return stand_in
+    replacement = cls(copies, **defaults | request.arguments)
+    require_momentum(replacement)
+    return replacement
 
 
-def _become(optimizer: torch.optim.Optimizer, stand_in: QuantizedOptimizer[Any]) -> None:
-    for group, ours in zip(optimizer.param_groups, stand_in.param_groups, strict=True):
+def _become(optimizer: torch.optim.Optimizer, replacement: QuantizedOptimizer[Any]) -> None:
+    for group, ours in zip(optimizer.param_groups, replacement.param_groups, strict=True):
         params = group["params"]
         group.clear()
         group.update(ours, params=params)
-    optimizer.defaults = stand_in.defaults
-    optimizer.__class__ = type(stand_in)
+    optimizer.defaults = replacement.defaults
+    optimizer.__class__ = type(replacement)
     attributes = vars(optimizer)
     attributes.pop("_step_supports_amp_scaling", None)  # GradScaler would not unscale for us
-    attributes.update({key: v for key, v in vars(stand_in).items() if key not in attributes})
+    attributes.update({key: v for key, v in vars(replacement).items() if key not in attributes})
     if "step" in attributes:
         attributes["step"] = _step_that_schedulers_see(optimizer)
 
@@ -203,7 +206,7 @@ def _step_that_schedulers_see(optimizer: torch.optim.Optimizer) -> Callable[...,
 
 
 def _apply(optimizer: QuantizedOptimizer[Any], request: OptimizerBlock) -> None:
-    """A group keeps what it has otherwise than the optimizer, such as 32 bits."""
+    """Change the settings of one of ours. A group that overrides the default keeps its value."""
     arguments = request.arguments
     whole = {key: arguments.pop(key) for key in arguments.keys() & vars(optimizer.options).keys()}
     optimizer.options = optimizer.options.model_copy(update=whole)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dsquant import kernels
 from dsquant.formats.state import Codec, Encoded
 from dsquant.fsdp.dtensors import distribute_like, local
 from dsquant.kernels import noise, pinned
@@ -21,95 +20,67 @@ class Buffers(NamedTuple):
 
     moments: tuple[Moment, ...]
     placement: Placement
+    noise_key: int  # for state that has none yet
     correction_dtype: torch.dtype | None  # with `master_bits`
     device: torch.device
     pinned: bool = False
 
-    def new_state(self, param: torch.Tensor, noise_key: int) -> dict[str, Any]:
-        state = {"step": step_counter(0), "noise_key": noise_key}
-        for moment, codec in zip(self.moments, self.placement.codecs, strict=True):
-            state[moment.name] = as_moment(param, self._new_encoded(codec))
-        if (correction := self.new_correction()) is not None:
-            state[master_weights.KEY] = distribute_like(param, correction, tuple(param.shape))
-        return state
+    def new_state(self, param: torch.Tensor) -> dict[str, Any]:
+        """The state before the first step."""
+        codecs, layout = self.placement.codecs, self.placement.layout
+        shards = {m.name: self._new_moment(c) for m, c in zip(self.moments, codecs, strict=True)}
+        if self.correction_dtype:
+            shards[master_weights.KEY] = self._zeros(layout.shape, self.correction_dtype)
+        state = {key: distribute_like(param, shard, param.shape) for key, shard in shards.items()}
+        return {"step": step_counter(0), "noise_key": self.noise_key, **state}
 
-    def new_correction(self) -> torch.Tensor | None:
-        dtype = self.correction_dtype
-        return None if dtype is None else self._zeros(self.placement.layout.shape, dtype)
-
-    def recode(self, shard: torch.Tensor, codec: Codec) -> Encoded:
-        """A copy of a moment's local shard. If the format is the same, so are the bytes."""
-        encoded = self._new_encoded(codec)
-        if codec.quantized:
-            QuantizedState(encoded).copy_(shard)
-        else:
-            kernels.check_encodable(encoded.codes.copy_(shard), codec.signed)
-        return encoded
-
-    def job(self, state: Mapping[str, Any], weight: torch.Tensor, grad: torch.Tensor) -> Job | None:
-        """The kernel's arguments, or None if `state` is not exactly as described here."""
-        placement, encoded, step = self.placement, [], state.get("step")
-        for moment, codec in zip(self.moments, placement.codecs, strict=True):
-            if not (found := self._as_encoded(state.get(moment.name), codec)):
-                return None
-            encoded.append(found)
-        if not (type(step) is torch.Tensor and step.is_cpu and step.dtype == torch.float64):
-            return None
-        if self.pinned and step.is_pinned():  # by a non-blocking move, perhaps still under way
-            return None
-        key, correction = state.get("noise_key"), local(state.get(master_weights.KEY))  # type: ignore[arg-type]
-        if not isinstance(key, int) or not self._correction_fits(correction):
-            return None
-        position = key & noise.MASK, placement.origin, placement.row_stride
-        return Job(weight, grad, tuple(encoded), *position, correction, runs=placement.runs)
+    def _new_moment(self, codec: Codec) -> torch.Tensor:
+        layout = self.placement.layout
+        if not codec.quantized:
+            return self._zeros(layout.shape, torch.float32)
+        codes = self._zeros(layout.codes_shape(codec), torch.uint8)
+        scales = self._zeros(layout.scales_shape(codec), torch.float32)
+        return QuantizedState(Encoded(codec, layout, codes, scales))
 
     def _zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if self.pinned:
             return pinned.zeros(shape, dtype)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def _new_encoded(self, codec: Codec) -> Encoded:
-        layout = self.placement.layout
-        if not codec.quantized:
-            return Encoded.plain(self._zeros(layout.shape, torch.float32), codec.signed, layout)
-        codes = self._zeros(layout.codes_shape(codec), torch.uint8)
-        return Encoded(codec, layout, codes, self._zeros(layout.scales_shape(codec), torch.float32))
-
-    def _as_encoded(self, moment: Any, codec: Codec) -> Encoded | None:
-        shard, layout = local(moment), self.placement.layout
-        if type(shard) is QuantizedState:
-            encoded = shard.encoded
-            fits = encoded.codec == codec and encoded.layout == layout and shard.is_whole
-        elif type(shard) is torch.Tensor:
-            encoded = Encoded.plain(shard, codec.signed, layout)
-            fits = not codec.quantized and (shard.dtype, shard.shape) == (
-                torch.float32,
-                layout.shape,
-            )
-        else:
+    def job(self, state: Mapping[str, Any], weight: torch.Tensor, grad: torch.Tensor) -> Job | None:
+        """The kernel's arguments, or None if `state` is not exactly as described here."""
+        codecs, layout, whole, origin, runs = self.placement
+        moments = []
+        for moment, codec in zip(self.moments, codecs, strict=True):
+            shard: Any = local(state.get(moment.name))  # type: ignore[arg-type]
+            if type(shard) is QuantizedState and shard.is_whole:
+                fits = (shard.codec, shard.block_layout) == (codec, layout)
+                if not (fits and self._holds(shard.codes) and self._holds(shard.scales)):
+                    return None
+                moments.append(shard.encoded)
+            elif not codec.quantized and self._is_plain(shard, torch.float32):
+                moments.append(Encoded.plain(shard, codec.signed, layout))
+            else:
+                return None
+        step, key = state.get("step"), state.get("noise_key")
+        if not (type(step) is torch.Tensor and step.is_cpu and step.dtype == torch.float64):
             return None
-        return (
-            encoded if fits and self._holds(encoded.codes) and self._holds(encoded.scales) else None
-        )
+        if self.pinned and step.is_pinned():  # by a non-blocking move, perhaps still under way
+            return None
+        correction, dtype = local(state.get(master_weights.KEY)), self.correction_dtype  # type: ignore[arg-type]
+        fits = self._is_plain(correction, dtype) if dtype else correction is None
+        if not (fits and isinstance(key, int)):
+            return None
+        position = key & noise.MASK, origin, whole.cols
+        return Job(weight, grad, tuple(moments), *position, correction, runs=runs)
 
-    def _correction_fits(self, correction: Any) -> bool:
-        if correction is None or self.correction_dtype is None:
-            return correction is self.correction_dtype
-        return (
-            type(correction) is torch.Tensor
-            and correction.dtype == self.correction_dtype
-            and correction.shape == self.placement.layout.shape
-            and self._holds(correction)
-        )
+    def _is_plain(self, tensor: Any, dtype: torch.dtype) -> bool:
+        shape = self.placement.layout.shape
+        is_tensor = type(tensor) is torch.Tensor
+        return is_tensor and (tensor.dtype, tensor.shape) == (dtype, shape) and self._holds(tensor)
 
     def _holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device and tensor.is_contiguous()
-
-
-def as_moment(param: torch.Tensor, encoded: Encoded) -> Any:
-    """The tensor that `optimizer.state[param]` holds for these local codes and scales."""
-    shard = QuantizedState(encoded) if encoded.codec.quantized else encoded.codes
-    return distribute_like(param, shard, tuple(param.shape))
 
 
 def bits_of(moment: torch.Tensor) -> int:

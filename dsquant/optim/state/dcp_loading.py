@@ -1,8 +1,7 @@
 """Fitting `dcp.load` to the optimizer state that a distributed checkpoint really holds.
 
 DCP reads the entries that its template names and no others, and the optimizer never sees the file.
-Left alone, a partial load of PyTorch's AdamW would bring the step count without the moments. This
-is here rather than in dsquant.fsdp because a job that forgot an import would not be told.
+Without this, a partial load of PyTorch's AdamW would bring the step count and not the moments.
 
 With or without flatten_optimizer_state_dict, the keys are PREFIXstate.PARAMETER.NAME and
 PREFIXparam_groups.GROUP.NAME, and a quantized moment's go on with .codes, .layout.bits and so on.
@@ -22,20 +21,20 @@ from torch.distributed.tensor import DTensor
 
 from dsquant.errors import CheckpointError
 from dsquant.formats.state import Encoded, Layout
-from dsquant.fsdp.dtensors import cut_dimensions, distribute_like, local, local_shape, shard_like
+from dsquant.fsdp.dtensors import cut_dimensions, distribute_like, local, local_shape
 from dsquant.optim.state import master_weights, state_dict
 from dsquant.optim.state.buffers import bits_of
 from dsquant.tensors import QuantizedState, patching, stored
 
 _GROUP = re.compile(r"(((?:.*?\.)??)param_groups\..+\.)lr")
 _COUNTERS = ("step", "noise_key")
-# Other optimizers' groups, and ours of other settings, do without these.
+# A checkpoint of another optimizer, or of ours with other settings, may lack these.
 _OPTIONAL_SETTINGS = ("bits", "seed", "master_bits", "maximize", "decoupled_weight_decay")
 _ASIDE = "dsquant: entries to convert"
 
 
-class _Misfit(CheckpointError):
-    """Found while planning, so nothing has been read."""
+class _Mismatch(CheckpointError):
+    """The checkpoint does not fit. Raised while planning, before anything is read."""
 
 
 def install(_: Any) -> None:
@@ -51,10 +50,10 @@ def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None
     # With no template, as in dcp_to_torch_save, the planner reads the file as it is.
     if not (flat and arguments["state_dict"]):
         return original(**arguments)
-    fit = _Fit(planner)
+    adapter = _Adapter(planner)
 
     def plan(create_local_plan: Callable[[], dcp.LoadPlan], *_: Any) -> dcp.LoadPlan:
-        fit.adjust()
+        adapter.adjust()
         return create_local_plan()
 
     planner.create_local_plan = wrapt.FunctionWrapper(planner.create_local_plan, plan)  # type: ignore[method-assign]
@@ -62,13 +61,13 @@ def _load(original: Callable[..., None], _: Any, args: Any, kwargs: Any) -> None
         original(**arguments)
     except dcp.CheckpointException as error:  # which holds every rank's failure, on every rank
         for cause, _ in error.failures.values():
-            if isinstance(cause, _Misfit):
+            if isinstance(cause, _Mismatch):
                 raise CheckpointError(str(cause)) from None
         raise
     finally:
         del planner.create_local_plan
         getattr(planner, "original_state_dict", {}).pop(_ASIDE, None)
-    fit.finish()
+    adapter.finish()
 
 
 class _Keys:
@@ -81,21 +80,19 @@ class _Keys:
         return [key.removeprefix(stem) for key in self._sorted[start:stop]]
 
 
-class _Fit:
-    """Changes the planner's flat view of the template. The template itself keeps its form."""
+class _Adapter:
+    """Makes the planner ask for what the file holds, and converts that after the read."""
 
     def __init__(self, planner: dcp.DefaultLoadPlanner) -> None:
         self._planner = planner
         self._afterwards: list[Callable[[], Any]] = []
-        self._conversions: set[str] = set()
+        self._changes: set[str] = set()
         self._unread: list[str] = []
 
     def adjust(self) -> None:
         assert self._planner.metadata is not None
-        self._wanted, self._file = (
-            self._planner.state_dict,
-            self._planner.metadata.state_dict_metadata,
-        )
+        self._wanted = self._planner.state_dict
+        self._file = self._planner.metadata.state_dict_metadata
         self._wanted_keys, self._file_keys = _Keys(self._wanted), _Keys(self._file)
         groups = {match[1]: match[2] for key in self._wanted if (match := _GROUP.fullmatch(key))}
         ours = [
@@ -120,7 +117,7 @@ class _Fit:
         with torch.no_grad():
             for work in self._afterwards:
                 work()
-        for change in sorted(self._conversions):
+        for change in sorted(self._changes):
             warnings.warn(f"dsquant is converting {change}", stacklevel=1)
         if self._unread:
             warnings.warn(
@@ -132,7 +129,7 @@ class _Fit:
 
     def _refuse_codes_for_floats(self, key: str) -> None:
         if key not in self._file and f"{key}.layout.block_size" in self._file:
-            raise _Misfit(
+            raise _Mismatch(
                 f"{key} is quantized in the checkpoint, and this optimizer is not dsquant's. "
                 "Run `dsquant convert INPUT OUTPUT --optimizer torch` first."
             )
@@ -144,10 +141,8 @@ class _Fit:
             if key not in self._file:
                 self._wanted.pop(key, None)
         rate = self._file[stem + "lr"]
-        if isinstance(rate, dcp.TensorStorageMetadata) and not torch.is_tensor(
-            self._wanted[stem + "lr"]
-        ):
-            # torchao keeps its rate in a tensor.
+        in_tensor = isinstance(rate, dcp.TensorStorageMetadata)  # as torchao saves it
+        if in_tensor and not torch.is_tensor(self._wanted[stem + "lr"]):
             holder: Any = self._planner.original_state_dict
             *parents, last = self._planner.mappings[stem + "lr"]
             for parent in parents:
@@ -164,7 +159,7 @@ class _Fit:
             return
         needed, saved = (names - {*_COUNTERS, master_weights.KEY} for names in (wanted, found))
         if needed != saved:
-            raise _Misfit(
+            raise _Mismatch(
                 f"{stem[:-1]} holds {sorted(saved)} in the checkpoint, and this optimizer keeps "
                 f"{sorted(needed)}. Use the optimizer and the amsgrad that saved it, or load the "
                 "weights alone. State of bitsandbytes' goes into its own optimizer first, and from "
@@ -176,12 +171,11 @@ class _Fit:
             step = self._wanted.pop(stem + "step")
             self._afterwards.append(lambda: step.fill_(1))
         elif "step" not in found:
-            raise _Misfit(f"{stem[:-1]} has moments in the checkpoint, but no step count")
+            raise _Mismatch(f"{stem[:-1]} has moments in the checkpoint, but no step count")
         for name in sorted(needed):
             self._adjust_moment(stem + name)
-        self._adjust_correction(
-            stem + master_weights.KEY, master_weights.KEY in wanted, master_weights.KEY in found
-        )
+        key = master_weights.KEY
+        self._adjust_correction(stem + key, key in wanted, key in found)
 
     def _adjust_moment(self, key: str) -> None:
         parts = ("", ".codes", ".scales")
@@ -191,30 +185,25 @@ class _Fit:
         if isinstance(target, dict):
             whole, target = _as_state(stored.unpack(target, key))
         if type(target) not in (torch.Tensor, DTensor, QuantizedState):
-            raise _Misfit(
+            raise _Mismatch(
                 f"{key} has another shape or format in the checkpoint than FSDP1 can take. If it "
                 "is quantized there, run `dsquant convert INPUT OUTPUT --wrapper fsdp1` first."
             )
         entry = self._file.get(key)
         if entry is not None and _shape(entry) != tuple(target.shape):
-            raise _Misfit(f"{key} is {_shape(entry)} in the checkpoint, not {tuple(target.shape)}")
+            raise _Mismatch(
+                f"{key} is {_shape(entry)} in the checkpoint, not {tuple(target.shape)}"
+            )
         if whole and entry is not None and _keeps_blocks_whole(entry, whole):
             self._wanted[key] = target  # quantized a chunk at a time, as it is read
-            self._conversions.add(f"32-bit optimizer state to {bits_of(target)} bits")
+            self._changes.add(f"32-bit optimizer state to {bits_of(target)} bits")
             return
-        aside = self._read_aside(key, target)
-
-        def convert() -> None:
-            shard = state_dict.local_shard(aside[key], target, whole, key)
-            local(target).copy_(shard)
-            if (before := bits_of(shard)) != (after := bits_of(target)):
-                self._conversions.add(f"{before}-bit optimizer state to {after} bits")
-
-        self._afterwards.append(convert)
+        aside, load = self._read_aside(key, target), state_dict.load_moment
+        self._afterwards.append(lambda: self._changes.update(load(target, aside[key], whole, key)))
 
     def _adjust_correction(self, key: str, wanted: bool, found: bool) -> None:
         if not wanted:
-            self._conversions.update([state_dict.DROPS_CORRECTIONS] * found)
+            self._changes.update([master_weights.DROPS_CORRECTIONS] * found)
             return
         parts = (key, f"{key}.bytes")
         if all(_shape(self._wanted.get(part)) == _shape(self._file.get(part)) for part in parts):
@@ -224,18 +213,9 @@ class _Fit:
             self._afterwards.append(lambda: _zero(target))
             return
         if not isinstance(target, dict):
-            raise _Misfit(f"{key} was not saved under FSDP1; load it without master_bits")
-        aside, stored_bytes = self._read_aside(key, target["bytes"]), target["bytes"]
-
-        def convert() -> None:
-            saved = master_weights.stored_tensor(aside[key], stored_bytes.shape[:-1], key)
-            shard = master_weights.from_stored(shard_like(saved, stored_bytes, key))
-            correction = master_weights.from_stored(local(stored_bytes))
-            correction.copy_(master_weights.recode(shard, correction.dtype, key))
-            if correction.dtype == torch.int8:
-                self._conversions.add(state_dict.SHORTENS_CORRECTIONS)
-
-        self._afterwards.append(convert)
+            raise _Mismatch(f"{key} was not saved under FSDP1; load it without master_bits")
+        aside, load = self._read_aside(key, into := target["bytes"]), master_weights.load
+        self._afterwards.append(lambda: self._changes.update(load(into, aside[key], key)))
 
     def _take(self, key: str) -> Any:
         """Take a tensor, or all parts of a stored form, out of what DCP will read."""
@@ -247,10 +227,10 @@ class _Fit:
         return nest
 
     def _read_aside(self, key: str, like: torch.Tensor) -> dict[str, Any]:
-        """Have DCP read `key` as the file has it, to the host. It will be in the result."""
+        """Have DCP read `key` to the host, in the file's own form, into the returned dict."""
         aside: dict[str, Any] = self._planner.original_state_dict.setdefault(_ASIDE, {})
         codes = self._file.get(f"{key}.codes")
-        # Codes and scales can be cut as their moment is only between its rows.
+        # Codes and scales can be sharded as their moment only if that is cut between rows.
         dims = len(_shape(codes or self._file.get(key)) or like.shape) - (codes is not None)
         sharded_as = like if all(dim < dims for dim in cut_dimensions(like)) else None
         paths = [[key]] if key in self._file else []

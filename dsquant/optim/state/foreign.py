@@ -15,20 +15,20 @@ _BITSANDBYTES_BLOCK = 256
 
 
 def translate(
-    saved: Mapping[str, Any], kinds: tuple[Moment, ...], shape: torch.Size, name: str
+    saved: Mapping[str, Any], moments: tuple[Moment, ...], shape: torch.Size, name: str
 ) -> Mapping[str, Any]:
     """One parameter's state under our keys. Ours and PyTorch's Adam's come back as they are."""
-    if list(saved) == [kind.name for kind in kinds] and len(kinds) == 1:
+    if list(saved) == [kind.name for kind in moments] and len(moments) == 1:
         return {**saved, "step": 1}  # other SGDs and Lions count no steps
     if _BITSANDBYTES_NEST in saved or "state1" in saved:
-        state = _from_bitsandbytes(saved, kinds, shape, name)
+        state = _from_bitsandbytes(saved, moments, shape, name)
     elif any(map(_is_torchao, saved.values())):
         state = {key: _from_torchao(value) for key, value in saved.items()}
     else:
         return saved
     first, second = (local(state.get(key)) for key in ("exp_avg", "exp_avg_sq"))  # type: ignore[arg-type]
     if first is not None and second is not None and first.shape == second.shape:
-        # Their codes can lose a second moment and keep the first, which would divide by eps.
+        # Their second moment can round to zero beside a nonzero first. That would divide by eps.
         second.copy_(torch.where(second == 0, first * first, second))
     return state
 
@@ -45,13 +45,13 @@ def _from_torchao(value: Any) -> Any:
 
 
 def _from_bitsandbytes(
-    saved: Mapping[str, Any], kinds: tuple[Moment, ...], shape: torch.Size, name: str
+    saved: Mapping[str, Any], moments: tuple[Moment, ...], shape: torch.Size, name: str
 ) -> dict[str, Any]:
     state = {**saved, **saved.get(_BITSANDBYTES_NEST, {})}
     state.pop(_BITSANDBYTES_NEST, None)
-    if len(kinds) == 1 and "state1" in state and "state2" not in state:
+    if len(moments) == 1 and "state1" in state and "state2" not in state:
         moment = _decode(state, 1, 1, name)
-        return {**state, kinds[0].name: moment}
+        return {**state, moments[0].name: moment}
     if "state1" not in state or "state2" not in state:
         raise CheckpointError(f"{name} is from bitsandbytes, but lacks state1 or state2")
     stacked = state["state1"].shape == (2, *shape)  # AdEMAMix's two averages

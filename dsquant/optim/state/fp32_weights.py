@@ -7,7 +7,7 @@ import torch
 
 from dsquant.errors import UnsupportedError
 from dsquant.fsdp import flat_parameters
-from dsquant.fsdp.dtensors import local
+from dsquant.fsdp.dtensors import distribute_like, local
 from dsquant.optim.state import master_weights
 from dsquant.optim.state.keeper import StateKeeper
 
@@ -29,26 +29,28 @@ def _trained(optimizer: StateKeeper[Any], model: torch.nn.Module) -> dict[str, A
     return found
 
 
-def export(optimizer: StateKeeper[Any], model: torch.nn.Module) -> dict[str, Any]:
-    trained = _trained(optimizer, model)
-    # Tied entries stay one tensor.
-    floats = {
-        p: master_weights.export(p, optimizer.state.get(p, {})) for p in set(trained.values())
-    }
+def fp32_state_dict(optimizer: StateKeeper[Any], model: torch.nn.Module) -> dict[str, Any]:
+    """`model.state_dict()`, with this optimizer's parameters as float32 master weights."""
+    trained, floats = _trained(optimizer, model), {}
+    for param in set(trained.values()):  # tied entries stay one tensor
+        correction = local(optimizer.state.get(param, {}).get(master_weights.KEY))
+        values = master_weights.join(local(param).detach(), correction)
+        floats[param] = distribute_like(param, values, param.shape)
     state_dict = model.state_dict()
     state_dict.update({key: floats[param] for key, param in trained.items()})
     return state_dict
 
 
 @torch.no_grad()
-def load(
+def load_fp32_state_dict(
     optimizer: StateKeeper[Any], model: torch.nn.Module, state_dict: Mapping[str, Any]
 ) -> None:
+    """`model.load_state_dict(state_dict)`, keeping as much precision as `master_bits` can."""
     keys = {param: key for key, param in _trained(optimizer, model).items()}
     model.load_state_dict(state_dict)
     for param, settings in optimizer.each_parameter():
         if param.requires_grad:
-            # For all of them: a distributed checkpoint loads only the states that exist, if any do.
+            # Make state for all: once any state exists, DCP loads only those that do.
             state = optimizer.ensure_state(param, settings)
             if master_weights.KEY in state and param in keys:
                 values = local(state_dict[keys[param]]).to(local(param).device)

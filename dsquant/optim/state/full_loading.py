@@ -1,7 +1,7 @@
 """Fitting a full state dict to a dsquant optimizer, before PyTorch distributes it.
 
-PyTorch sends a rank only the entries that its optimizer has under the same keys. Of float moments
-for quantized ones, or the reverse, every rank but the first would get the step count alone.
+PyTorch sends a rank only the entries that its optimizer has under the same keys. If the saved
+moments are floats and the live ones quantized, or the reverse, only rank 0 would get them.
 """
 
 import contextlib
@@ -51,18 +51,17 @@ def _fitted(
     for param, settings in optimizer.each_parameter():
         own.update(names.get(param, ()))
         for name in (name for name in names.get(param, ()) if states.get(name)):
-            buffers, whole = (
-                optimizer.buffers_of(param, settings),
-                torch.empty(param.shape, device="meta"),
-            )
+            buffers = optimizer.buffers_of(param, settings)
+            whole = torch.empty(param.shape, device="meta")
             codecs, _, layout, *_ = buffers.placement
-            unsharded = Placement(codecs, layout, layout, 0, layout.cols)
-            buffers = buffers._replace(placement=unsharded, device=whole.device, pinned=False)
-            if _form(states[name]) != _form(state_dict.pack(buffers.new_state(whole, 0))):
+            buffers = buffers._replace(placement=Placement(codecs, layout, layout), pinned=False)
+            expected = buffers._replace(device=whole.device).new_state(whole)
+            if _form(states[name]) != _form(state_dict.pack(expected)):
                 buffers = buffers._replace(device=torch.device("cpu"))
-                state = optimizer.convert_state(states[name], whole, buffers, f"the saved {name!r}")
-                states[name] = state_dict.pack({"noise_key": optimizer.noise_key(param), **state})
-    # PyTorch stops at a setting that the optimizer's own groups lack.
+                names_in_messages = f"the saved {name!r}", type(optimizer).__name__
+                state = state_dict.unpack(states[name], whole, buffers, *names_in_messages)
+                states[name] = state_dict.pack(state)
+    # PyTorch raises on a setting that the optimizer's own groups lack.
     foreign = {*arguments.KEYWORDS, "amsgrad"}.difference(*optimizer.param_groups)
     groups = [
         {key: group[key] for key in group if key not in foreign or own.isdisjoint(group["params"])}

@@ -1,6 +1,5 @@
 """The half of an optimizer that keeps its groups and their state. It cannot step."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -10,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from dsquant import config
 from dsquant.errors import CheckpointError, ConfigError
-from dsquant.fsdp import flat_parameters
 from dsquant.fsdp.dtensors import local
+from dsquant.fsdp.flat_parameters import is_flattened
 from dsquant.kernels import noise, paging
 from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Moment
@@ -58,11 +57,18 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
     _moments: tuple[Moment, ...]  # of every group, unless `moments_of` is overridden
     # Settings that stay as constructed when a state dict has others.
     _not_loaded: ClassVar[tuple[str, ...]] = ("bits", "master_bits")
+    _default_bits = 8
+    implied: ClassVar[State] = {}  # by the class: `class AdamW8bit(AdamW, bits=8)`
 
-    def __init__(self, params: ParamsT, defaults: State, options: config.OptimizerOptions) -> None:
-        self.options = options
+    def __init_subclass__(cls, **implied: Any) -> None:
+        super().__init_subclass__()
+        cls.implied = cls.implied | implied
+
+    def __init__(self, params: ParamsT, named: State, others: Mapping[str, Any]) -> None:
+        name, bits = type(self).__name__, self._default_bits
+        defaults, self.options = arguments.resolve(name, named, others, self.implied, bits)
         self._info: dict[torch.Tensor, ParameterInfo] = {}
-        super().__init__(params, self._checked(defaults, type(self).__name__))
+        super().__init__(params, self._checked(defaults, name))
 
     def __getstate__(self) -> State:
         return {**super().__getstate__(), "_identities": self._info, "_options": self.options}
@@ -83,7 +89,7 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
 
     @property
     def moments(self) -> tuple[Moment, ...]:
-        """Those of the group that keeps the most."""
+        """The moments of the group that keeps the most."""
         return max(map(self.moments_of, self.param_groups), key=len)
 
     def settings_of(self, number: int, group: State | None = None) -> Settings:
@@ -109,7 +115,7 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
             raise ConfigError(f"{where}: {key} is an argument of the optimizer, not a group's key")
         group.update(self._checked(group, where))
         if not group.get("amsgrad", True) and "amsgrad" not in self.defaults:
-            del group["amsgrad"]  # see arguments.without_idle_keys
+            del group["amsgrad"]  # see the end of arguments.resolve
         if len(set(group["params"])) != len(group["params"]):
             raise ConfigError(f"{where}: a parameter is listed twice")
         groups = [*self.param_groups, group]
@@ -123,14 +129,14 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         place(param, self.moments_of(group), group["bits"], smallest=self.options.min_8bit_size)
 
     def _checked(self, group: State, where: str) -> State:
-        """The group's settings, validated. Keys that schedulers and engines add are let be."""
+        """The group's settings, validated. Keys that schedulers and engines add are ignored."""
         for key in group:
             config.refuse_near_miss(key, self._schema.model_fields, where)
         for key in {"amsgrad", "differentiable"} - self._schema.model_fields.keys():
             if group.get(key):
                 raise ConfigError(f"{where}: {key} is not supported")
         settings = config.parse(self._schema, group, where).model_dump(exclude_unset=True)
-        # Schedulers fill a tensor in place.
+        # Keep a tensor that was given as lr or betas, since schedulers fill it in place.
         tensors = (key for key in settings if any(map(torch.is_tensor, tree_leaves(group[key]))))
         return settings | {key: group[key] for key in tensors if key in ("lr", "betas")}
 
@@ -146,42 +152,34 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         """
         self._info[param] = ParameterInfo(noise.digest(*position), partitions)
 
-    def noise_key(self, param: torch.Tensor) -> int:
-        """The key of `param`'s rounding noise, for state that has none yet."""
-        return self._info_of(param).noise_key
-
-    def _info_of(self, param: torch.Tensor) -> ParameterInfo:
+    def buffers_of(self, param: torch.Tensor, settings: Settings) -> Buffers:
+        """What `param`'s state should be under `settings`. Nothing is allocated."""
         # Not at construction: accelerate swaps in the shards later, and must free the originals.
         if param not in self._info:
             for each in (*(p for group in self.param_groups for p in group["params"]), param):
                 self._info.setdefault(each, ParameterInfo(noise.digest(len(self._info))))
-        return self._info[param]
-
-    def buffers_of(self, param: torch.Tensor, settings: Settings) -> Buffers:
-        """What `param`'s state should be under `settings`. Nothing is allocated."""
-        moments, partitions = self.moments_of(vars(settings)), self._info_of(param).partitions
+        moments, (noise_key, partitions) = self.moments_of(vars(settings)), self._info[param]
         placement = place(param, moments, settings.bits, partitions, self.options.min_8bit_size)
         dtype = master_weights.correction_dtype(param, settings.master_bits)
         device = local(param).device
         if self.options.paged and paging.applies_to(device):
-            return Buffers(moments, placement, dtype, torch.device("cpu"), pinned=True)
-        return Buffers(moments, placement, dtype, device)
+            return Buffers(moments, placement, noise_key, dtype, torch.device("cpu"), pinned=True)
+        return Buffers(moments, placement, noise_key, dtype, device)
 
-    def job_for(self, param: torch.Tensor, settings: Settings, grad: Any) -> tuple[State, Job]:
+    def job_for(self, param: torch.Tensor, grad: Any, settings: Settings) -> tuple[State, Job]:
         """The state to step, and the kernel's arguments for it and the local gradient `grad`.
 
         The state is made or converted if need be, but not kept until `set_state` is called.
         """
         buffers, weight = self.buffers_of(param, settings), local(param)
-        state = self.state.get(param) or buffers.new_state(param, self.noise_key(param))
+        state = self.state.get(param) or buffers.new_state(param)
         job = buffers.job(state, weight, grad)
         if job is None:  # a trainer may have parked the state, or moved its counter to the device
             state = with_counter_on_host(state, weight.device)
             job = buffers.job(state, weight, grad)
         if job is None:  # the bits were changed, or the state was assigned from outside
             name = f"the state of {ParameterName(self.param_groups, param)}"
-            state = self.convert_state(state, param, buffers, name)
-            state = {"noise_key": self.noise_key(param), **state}
+            state = unpack(state, param, buffers, name, type(self).__name__)
             job = buffers.job(state, weight, grad)
             assert job is not None
         return state, job
@@ -196,16 +194,7 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
 
     def ensure_state(self, param: torch.Tensor, settings: Settings) -> State:
         """`self.state[param]`, made or converted as the next step would."""
-        return self.set_state(param, self.job_for(param, settings, None)[0])
-
-    def convert_state(
-        self, saved: State, param: torch.Tensor, buffers: Buffers, name: str
-    ) -> State:
-        """A copy of `saved` in the form of `buffers`, with a warning if that changes its bits."""
-        state, conversions = unpack(saved, param, buffers, name)
-        for change in conversions:
-            warnings.warn(f"{type(self).__name__} is converting {change}", stacklevel=1)
-        return state
+        return self.set_state(param, self.job_for(param, None, settings)[0])
 
     # State dicts. Hooks pack and unpack them, so that a user's own hooks see the stored form.
 
@@ -213,16 +202,11 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         """As in PyTorch, with each quantized moment as a dict of plain tensors."""
 
         def pack_states(_: torch.optim.Optimizer, state_dict: State) -> None:
-            keys = (key for group in state_dict["param_groups"] for key in group["params"])
-            params = (param for group in self.param_groups for param in group["params"])
-            flat = {
-                key for key, p in zip(keys, params, strict=True) if flat_parameters.is_flattened(p)
-            }
-            state_dict["state"] |= {
-                key: as_floats(state) if key in flat else pack(state)
-                for key, state in state_dict["state"].items()
-                if isinstance(state, Mapping)
-            }
+            states = state_dict["state"]
+            for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+                for key, param in zip(saved["params"], group["params"], strict=True):
+                    if key in states:
+                        states[key] = (as_floats if is_flattened(param) else pack)(states[key])
 
         with self.register_state_dict_post_hook(pack_states, prepend=True):
             return super().state_dict()
@@ -243,10 +227,7 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
                     "read into it, the state is changed, so load one again before training."
                 ) from None
             # PyTorch would cast the moments to each parameter's dtype, so it gets only the rest.
-            return {
-                "state": notes(state_dict["state"], groups),
-                "param_groups": groups,
-            }
+            return {"state": notes(state_dict["state"], groups), "param_groups": groups}
 
         with (
             self.register_load_state_dict_pre_hook(unpack_states),
@@ -269,9 +250,8 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
             ours = {key: live[key] for key in self._schema.model_fields if key in live}
             group = ours | {key: saved[key] for key in saved if key not in self._not_loaded}
             try:
-                self._checked(
-                    {**group, "lr": self.settings_of(number, group).lr}, f"group {number}"
-                )
+                lr = self.settings_of(number, group).lr
+                self._checked({**group, "lr": lr}, f"group {number}")
             except ConfigError as error:
                 raise CheckpointError(f"the state dict does not fit {error}") from error
             groups.append(group)
@@ -288,6 +268,5 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
             for key, param in zip(group["params"], ours["params"], strict=True):
                 if saved.get(key):
                     buffers, name = self.buffers_of(param, settings), f"the saved parameter {key!r}"
-                    state = self.convert_state(saved[key], param, buffers, name)
-                    states[param] = {"noise_key": self.noise_key(param), **state}
+                    states[param] = unpack(saved[key], param, buffers, name, type(self).__name__)
         return states

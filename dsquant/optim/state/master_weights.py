@@ -7,25 +7,22 @@ import torch
 
 from dsquant.errors import CheckpointError
 from dsquant.formats.state import CORRECTION_DTYPES
-from dsquant.fsdp.dtensors import distribute_like, local
+from dsquant.fsdp.dtensors import distribute_like, local, shard_like
 from dsquant.kernels.reference import masters
 from dsquant.kernels.reference.codecs import NEAREST
 
 KEY = "master_correction"
 VERSION = 1
+DROPS_CORRECTIONS = "master weights to the weights' own bits, without their corrections"
 
 
 def correction_dtype(param: torch.Tensor, master_bits: int) -> torch.dtype | None:
     return None if param.dtype == torch.float32 else CORRECTION_DTYPES.get(master_bits)
 
 
-def bits_of(correction: torch.Tensor) -> int:
-    return 24 if correction.dtype == torch.int8 else 32
-
-
 def as_floats(correction: torch.Tensor) -> torch.Tensor:
-    """In steps of a 32-bit master's last bit, whatever the master's bits."""
-    return correction.float() * (1 << 32 - bits_of(correction))
+    """In units of a 32-bit master's last bit, whatever the master's bits."""
+    return correction.float() * (256 if correction.dtype == torch.int8 else 1)
 
 
 def pack(correction: torch.Tensor) -> dict[str, Any]:
@@ -57,15 +54,22 @@ def from_stored(shard: torch.Tensor) -> torch.Tensor:
     return shard.contiguous().view(CORRECTION_DTYPES[16 + 8 * shard.shape[-1]]).squeeze(-1)
 
 
-def recode(saved: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
-    """A correction, or `as_floats` of one, as a correction of `dtype`."""
-    if saved.dtype == dtype:
-        return saved
-    saved = saved if saved.is_floating_point() else as_floats(saved)
-    if not (saved.abs() <= 2**15).all():
+def load(target: torch.Tensor, saved: Any, name: str) -> set[str]:
+    """Copy a stored or live correction into the "bytes" of `pack`, and describe any loss."""
+    if torch.is_tensor(saved) and saved.dtype in CORRECTION_DTYPES.values():
+        saved = pack(saved)
+    shard = from_stored(shard_like(stored_tensor(saved, target.shape[:-1], name), target, name))
+    correction, shortens = from_stored(local(target)), shard.dtype == torch.int16
+    if shard.dtype == correction.dtype:
+        correction.copy_(shard)
+        return set()
+    values = shard if shard.is_floating_point() else as_floats(shard)
+    if not (values.abs() <= 2**15).all():
         raise CheckpointError(f"{name} is damaged: it holds values that no correction has")
-    limits = torch.iinfo(dtype)
-    return (saved / (1 << 16 - limits.bits)).round().clamp(limits.min, limits.max).to(dtype)
+    limits = torch.iinfo(correction.dtype)
+    unit = 1 << 16 - limits.bits
+    correction.copy_((values / unit).round().clamp(limits.min, limits.max))
+    return {"32-bit master weights to 24 bits"} if shortens or (values % unit).any() else set()
 
 
 def join(weight: torch.Tensor, correction: torch.Tensor | None) -> torch.Tensor:
@@ -79,8 +83,3 @@ def split(values: torch.Tensor, dtype: torch.dtype, bits: int) -> tuple[torch.Te
     """The nearest master weight."""
     nearest = torch.tensor(NEAREST, device=values.device)
     return masters.split(values.float(), dtype, bits, nearest)
-
-
-def export(param: torch.Tensor, state: Mapping[str, Any]) -> torch.Tensor:
-    values = join(local(param).detach(), local(state[KEY]) if KEY in state else None)
-    return distribute_like(param, values, tuple(param.shape))  # type: ignore[no-any-return]

@@ -21,9 +21,8 @@ class Placement(NamedTuple):
     codecs: tuple[Codec, ...]
     layout: Layout  # of the local shard
     whole: Layout
-    origin: int  # global index of the shard's first element
-    row_stride: int
-    runs: tuple[Run, ...] = ()  # where one origin and stride cannot describe all rows
+    origin: int = 0  # global index of the shard's first element
+    runs: tuple[Run, ...] = ()  # only if the shard's rows are not consecutive in the whole
 
 
 def place(
@@ -53,12 +52,11 @@ def place(
 @functools.lru_cache(maxsize=4096)
 def _place_whole(shape: torch.Size, moments: tuple[Moment, ...], bits: int) -> Placement:
     layout = Layout.of(tuple(shape), BLOCK_SIZES.get(bits, LARGEST_BLOCK))
-    return Placement(tuple(m.codec(bits) for m in moments), layout, layout, 0, layout.cols)
+    return Placement(tuple(m.codec(bits) for m in moments), layout, layout)
 
 
 @functools.lru_cache(maxsize=4096)
 def _place_shard(spec: Any, moments: tuple[Moment, ...], bits: int) -> Placement:
     bits = bits if len(spec.shape) > 1 else 32  # the shards of a vector would cut blocks
     codecs, _, whole, *_ = _place_whole(spec.shape, moments, bits)
-    layout, whole, origin, runs = shard_layout.locate(spec, whole, codecs[0].quantized)
-    return Placement(codecs, layout, whole, origin, whole.cols, runs)
+    return Placement(codecs, *shard_layout.locate(spec, whole, codecs[0].quantized))

@@ -1,21 +1,20 @@
 """One parameter's state to and from its stored form."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from dsquant import kernels
 from dsquant.errors import CheckpointError, ConfigError
-from dsquant.formats.state import CORRECTION_DTYPES, Encoded, Layout
+from dsquant.formats.state import Encoded, Layout
 from dsquant.fsdp import flat_parameters
 from dsquant.fsdp.dtensors import cut_dimensions, distribute_like, gathered, local, shard_like
 from dsquant.optim.state import foreign, master_weights
-from dsquant.optim.state.buffers import Buffers, as_moment, bits_of, step_counter
+from dsquant.optim.state.buffers import Buffers, bits_of
 from dsquant.tensors import QuantizedState, stored
-
-DROPS_CORRECTIONS = "master weights to the weights' own bits, without their corrections"
-SHORTENS_CORRECTIONS = "32-bit master weights to 24 bits"
 
 
 def pack(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,9 +54,8 @@ def shares_memory(saved: Any, live: Mapping[torch.Tensor, Mapping[str, Any]]) ->
         tensors = (local(leaf) for leaf in tree_leaves(nest) if torch.is_tensor(leaf))
         return {tensor.data_ptr() for tensor in tensors if type(tensor) is torch.Tensor} - {0}
 
-    return bool(
-        addresses(saved) & addresses([pack(s) for s in live.values() if isinstance(s, Mapping)])
-    )
+    own = [pack(state) for state in live.values() if isinstance(state, Mapping)]
+    return bool(addresses(saved) & addresses(own))
 
 
 def _pack_moment(moment: Any) -> Any:
@@ -72,56 +70,52 @@ def _pack_moment(moment: Any) -> Any:
 
 
 def unpack(
-    saved: Mapping[str, Any], param: torch.Tensor, buffers: Buffers, name: str
-) -> tuple[dict[str, Any], set[str]]:
-    """New live state as `buffers` says, and a description of each conversion that this took."""
-    kinds, placement = buffers.moments, buffers.placement
-    saved = foreign.translate(saved, kinds, param.shape, name)
-    needed = {"step", *(kind.name for kind in kinds)}
+    saved: Mapping[str, Any], param: torch.Tensor, buffers: Buffers, name: str, optimizer: str
+) -> dict[str, Any]:
+    """A copy of `saved` as live state in the form of `buffers`. Warns if that changes its bits.
+
+    `name` and `optimizer` are for messages.
+    """
+    saved = foreign.translate(saved, buffers.moments, param.shape, name)
+    needed = {"step", *(moment.name for moment in buffers.moments)}
     if missing := needed - saved.keys():
         raise CheckpointError(f"{name} lacks {sorted(missing)}; it has {sorted(saved)}")
     if extra := saved.keys() - needed - {"noise_key", master_weights.KEY}:
         raise CheckpointError(f"{name} holds {sorted(extra)}, which this optimizer would drop")
-    state: dict[str, Any] = {
-        key: _counter(saved[key], f"{key} of {name}")
-        for key in ("step", "noise_key")
-        if key in saved
-    }
-    state["step"] = step_counter(state["step"])
-    converted = set()
-    for kind, codec in zip(kinds, placement.codecs, strict=True):
-        moment_name = f"{kind.name} of {name}"
-        shard = local_shard(saved[kind.name], param, placement.whole, moment_name)
-        try:
-            encoded = buffers.recode(shard, codec)
-        except ConfigError as error:
-            raise CheckpointError(f"{moment_name}: {error}") from error
-        state[kind.name] = as_moment(param, encoded)
-        before = bits_of(shard)
-        # FSDP1's state is always stored as floats.
-        if before != codec.bits and not (before == 32 and flat_parameters.is_flattened(param)):
-            converted.add(f"{before}-bit optimizer state to {codec.bits} bits")
-
-    correction = buffers.new_correction()
-    if correction is not None:
-        state[master_weights.KEY] = distribute_like(param, correction, tuple(param.shape))
-    if master_weights.KEY in saved:
-        its_name = f"{master_weights.KEY} of {name}"
-        shard = _local_correction(saved[master_weights.KEY], param, its_name)
-        if correction is None:
-            converted.add(DROPS_CORRECTIONS)
-        else:
-            correction.copy_(master_weights.recode(shard, correction.dtype, its_name))
-            if (shard.dtype, correction.dtype) == (torch.int16, torch.int8):
-                converted.add(SHORTENS_CORRECTIONS)
-    return state, converted
+    state, changes = buffers.new_state(param), set()
+    state["step"].fill_(_counter(saved["step"], f"step of {name}"))
+    state["noise_key"] = _counter(saved.get("noise_key", buffers.noise_key), f"noise_key of {name}")
+    for key, signed, _ in buffers.moments:
+        whole = buffers.placement.whole
+        changes |= load_moment(state[key], saved[key], whole, f"{key} of {name}", signed)
+    if flat_parameters.is_flattened(param):  # FSDP1's state is always stored as floats
+        changes = {change for change in changes if not change.startswith("32-bit")}
+    if (key := master_weights.KEY) in saved and key in state:
+        target = master_weights.pack(state[key])["bytes"]
+        changes |= master_weights.load(target, saved[key], f"{key} of {name}")
+    elif key in saved:
+        changes.add(master_weights.DROPS_CORRECTIONS)
+    for change in sorted(changes):
+        warnings.warn(f"{optimizer} is converting {change}", stacklevel=1)
+    return state
 
 
-def _local_correction(saved: Any, param: torch.Tensor, name: str) -> torch.Tensor:
-    if torch.is_tensor(saved) and saved.dtype in CORRECTION_DTYPES.values():  # live state
-        saved = master_weights.pack(saved)
-    stored_form = master_weights.stored_tensor(saved, param.shape, name)
-    return master_weights.from_stored(shard_like(stored_form, param, name))
+def load_moment(
+    target: torch.Tensor, saved: Any, whole: Layout | None, name: str, signed: bool = True
+) -> set[str]:
+    """Copy a stored moment into a live one, and describe the conversion if there was one.
+
+    `whole` is a layout that is known to suit the shards of `target`.
+    """
+    shard = _local_shard(saved, target, whole, name)
+    try:
+        local(target).copy_(shard)
+        if bits_of(target) == 32:
+            kernels.check_encodable(local(target), signed)
+    except ConfigError as error:
+        raise CheckpointError(f"{name}: {error}") from error
+    before, after = bits_of(shard), bits_of(target)
+    return {f"{before}-bit optimizer state to {after} bits"} if before != after else set()
 
 
 def _counter(value: Any, name: str) -> int:
@@ -131,27 +125,20 @@ def _counter(value: Any, name: str) -> int:
     return int(number)
 
 
-def local_shard(saved: Any, param: torch.Tensor, whole: Layout | None, name: str) -> torch.Tensor:
-    """This rank's part of a stored moment, as floats or as a QuantizedState.
-
-    `whole` is a layout that is known to suit the shards.
-    """
+def _local_shard(saved: Any, param: torch.Tensor, whole: Layout | None, name: str) -> torch.Tensor:
+    """This rank's part of a stored moment, as floats or as a QuantizedState."""
     moment, shape = stored.read_moment(saved, name)
     if shape != param.shape:
         raise CheckpointError(f"{name} has shape {shape}, and the parameter {tuple(param.shape)}")
     if not isinstance(moment, Encoded):
         return shard_like(moment, param, name)
 
-    codec, layout, codes, scales = moment
+    layout = moment.layout
     if layout != whole and any(dim >= len(layout.row_shape) for dim in cut_dimensions(param)):
-        # Blocks of another size may straddle the shards.
-        codes, scales = (gathered(part) for part in (codes, scales))
-        encoded = Encoded(codec, layout, codes, scales)
+        encoded = moment.map(gathered)  # blocks of another size may straddle the shards
         stored.check_scales(encoded, name)
         return shard_like(QuantizedState(encoded).dequantize(), param, name)
     layout = Layout(tuple(local(param).shape), layout.block_size, layout.row_dims)
-    encoded = Encoded(
-        codec, layout, shard_like(codes, param, name), shard_like(scales, param, name)
-    )
+    encoded = moment.map(lambda part: shard_like(part, param, name))._replace(layout=layout)
     stored.check_scales(encoded, name)
     return QuantizedState(encoded)

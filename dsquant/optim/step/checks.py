@@ -7,6 +7,7 @@ import torch
 from dsquant import kernels
 from dsquant.errors import DSQuantError, UnsupportedError
 from dsquant.fsdp.dtensors import local, local_gradient
+from dsquant.kernels.rules import Moment, Rule
 from dsquant.optim.state.keeper import ParameterName
 
 
@@ -27,7 +28,7 @@ def check_tensor(tensor: torch.Tensor, name: ParameterName) -> None:
 def checked_gradient(param: torch.Tensor, groups: list[dict[str, Any]]) -> torch.Tensor:
     """This rank's part of `param.grad`, if a kernel can take both. `groups` name it in errors."""
     name, grad = ParameterName(groups, param), local_gradient(param)
-    check_tensor(grad, name._replace(prefix="the gradient of "))
+    check_tensor(grad, ParameterName(groups, param, "the gradient of "))
     weight = local(param)
     if (grad.shape, grad.device) != (weight.shape, weight.device):
         raise DSQuantError(
@@ -41,6 +42,12 @@ def checked_gradient(param: torch.Tensor, groups: list[dict[str, Any]]) -> torch
         )
     check_tensor(param, name)
     return grad.resolve_neg()
+
+
+def check_rule(rule: Rule, moments: tuple[Moment, ...], optimizer: str) -> None:
+    """A subclass may get this wrong, and the kernel would then step without a moment."""
+    if [moment.signed for moment in moments] != [moment.signed for moment in rule.moments]:
+        raise DSQuantError(f"{optimizer}.moments_of does not give the moments of {rule.name!r}")
 
 
 def refuse_graph_capture() -> None:

@@ -12,8 +12,7 @@ import torch
 from dsquant import kernels
 from dsquant.formats.state import LARGEST_BLOCK, Layout, Region
 from dsquant.kernels.jobs import Job, regions
-from dsquant.kernels.rules import Rule
-from dsquant.optim.step.launch_cache import ForStep
+from dsquant.kernels.rules import Rule, Scalars
 
 PIECE_ELEMENTS = 2**24
 
@@ -22,12 +21,12 @@ class CopyBack(NamedTuple):
     """What an engine asks of the step of one contiguous master tensor."""
 
     grad_scale: float
-    target: torch.Tensor | None = None  # without one, the gradient is scaled and no more
-    pinned: bool = False  # whether the upload's buffers are
+    target: torch.Tensor | None = None  # the 16-bit copy, if one is wanted
+    pinned: bool = False  # whether to upload through pinned buffers
 
-    def run(self, rule: Rule, for_step: ForStep, jobs: Sequence[Job], steps: list[int]) -> None:
-        (job,), (step,) = jobs, steps
-        scalars, seed = for_step(step)
+    def update(self, rule: Rule, scalars: Scalars, seed: int, jobs: Sequence[Job], _: bool) -> None:
+        """In place of `kernels.update`."""
+        (job,) = jobs
         scalars = scalars._replace(grad_sign=scalars.grad_sign * self.grad_scale)
         if self.target is None or self.target.is_cpu:
             kernels.update(rule, scalars, seed, [job._replace(copy=self.target)])

@@ -5,11 +5,13 @@ bucket until it is full or the backward pass ends.
 """
 
 import contextlib
+import functools
+import itertools
 import threading
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +32,7 @@ _CANNOT = (
     "checkpoints share a parameter. Remove that, or gradient_release, and start again from the "
     "weights before this step."
 )
-_UPDATERS = WeakIdKeyDictionary()  # a parameter to the `Updater` that may update it
+_HOOKS = WeakIdKeyDictionary()  # each parameter's handle of the hook that updates it
 
 
 class ReleasedGradient(torch.Tensor):
@@ -66,55 +68,46 @@ def check(param: torch.Tensor, name: object) -> None:
         )
 
 
-def take_over(params: list[torch.Tensor], successor: "Updater | None") -> None:
-    """Stop an earlier optimizer's hooks on `params`. A scheduler may have kept it alive."""
-    for param in params:
-        if param in _UPDATERS and _UPDATERS[param]() is not successor:
-            del _UPDATERS[param]
-
-
 @dataclass
 class _Bucket:
-    params: list[tuple[torch.Tensor, int]] = field(default_factory=list)  # each with its group
+    by_group: dict[int, list[torch.Tensor]] = field(default_factory=dict)
     size: int = 0
 
 
-class _Optimizer(Protocol):
-    def settings_of(self, number: int) -> Any: ...
-
-    def update_parameters(self, batches: Any) -> None: ...
+def remove_hooks(params: list[torch.Tensor]) -> None:
+    """Stop an earlier optimizer from updating `params`. A scheduler may have kept it alive."""
+    for param in params:
+        if param in _HOOKS:
+            _HOOKS.pop(param).remove()
 
 
 class Updater:
     """Hooks an optimizer's parameters, and updates each once its gradient is complete."""
 
-    def __init__(self, optimizer: _Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)  # the parameters must not keep its state alive
-        # By the stream that made the gradients, which alone may use them without a wait.
+    def __init__(self) -> None:
+        # A bucket for each stream that makes gradients, since only it can use them without a wait.
         self._buckets: dict[torch.Stream | None, _Bucket] = defaultdict(_Bucket)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._watched_bytes = 0
-        self._backward_pass = -1  # one that is yet to empty the buckets at its end
+        self._backward_pass = -1  # the one whose end will empty the buckets
         self._arrived: set[torch.Tensor] = set()
         self._settings_used: set[tuple[int, Any]] = set()  # a group, and its settings then
         self._placeholders: dict[torch.Tensor, tuple[Any, torch.Tensor]] = {}
-        self._handles: list[torch.utils.hooks.RemovableHandle] = []
-        weakref.finalize(optimizer, _remove, self._handles)
 
-    def watch(self, number: int, params: list[torch.Tensor]) -> None:
+    def watch(self, optimizer: Any, number: int) -> None:
+        """Hook the parameters of group `number`."""
+        self._optimizer = weakref.ref(optimizer)  # the parameters must not keep its state alive
+        remove_hooks(params := optimizer.param_groups[number]["params"])
         for index, param in enumerate(params):
             if param.requires_grad:
-                handle = param.register_post_accumulate_grad_hook(
-                    lambda param, index=index: self._update(param, number, index)
-                )
-                self._handles.append(handle)
+                hook = functools.partial(self._arrive, number, index)
+                _HOOKS[param] = param.register_post_accumulate_grad_hook(hook)
+                weakref.finalize(optimizer, _HOOKS[param].remove)
                 self._watched_bytes += local(param).nbytes
-                _UPDATERS[param] = weakref.ref(self)
 
-    def _update(self, param: torch.Tensor, number: int, index: int) -> None:
+    def _arrive(self, number: int, index: int, param: torch.Tensor) -> None:
         """The hook: `param`'s gradient is complete."""
-        grad, watcher = param.grad, _UPDATERS.get(param)
-        if grad is None or watcher is None or watcher() is not self:
+        if (grad := param.grad) is None:
             return
         shard = local(grad)
         if param in self._arrived or type(shard) is ReleasedGradient:
@@ -130,7 +123,7 @@ class Updater:
             shard.record_stream(stream)
         with self._lock:
             bucket = self._buckets[stream]
-            bucket.params.append((param, number))
+            bucket.by_group.setdefault(number, []).append(param)
             bucket.size += shard.nbytes
             if bucket.size >= min(BUCKET_BYTES, BUCKET_SHARE * self._watched_bytes):
                 self._empty(self._buckets.pop(stream))
@@ -139,19 +132,10 @@ class Updater:
                 torch.autograd.Variable._execution_engine.queue_callback(self._empty_all)
 
     def _empty(self, bucket: _Bucket) -> None:
-        optimizer, groups = self._optimizer(), defaultdict(list)
-        assert optimizer is not None
-        for param, number in bucket.params:
+        optimizer: Any = self._optimizer()
+        self._settings_used.update(optimizer.update_groups(bucket.by_group).items())
+        for param in itertools.chain(*bucket.by_group.values()):
             if param.grad is not None:
-                groups[number].append(param)
-        batches: dict[Any, list[torch.Tensor]] = defaultdict(list)
-        for number, params in groups.items():
-            settings = optimizer.settings_of(number)
-            self._settings_used.add((number, settings))
-            batches[settings] += params
-        optimizer.update_parameters(batches)
-        for params in groups.values():
-            for param in params:
                 param.grad = self._placeholder(param)
 
     def _empty_all(self) -> None:
@@ -165,7 +149,7 @@ class Updater:
                     torch.accelerator.current_stream(stream.device).wait_stream(stream)
 
     def _placeholder(self, param: torch.Tensor) -> torch.Tensor:
-        """Kept from step to step, since making one takes longer than a tensor's share of a step."""
+        """Reused from step to step, since making one takes the host longer than the update."""
         shard = local(param.grad)  # type: ignore[arg-type]
         kind = shard.shape, shard.dtype, shard.device
         if (kept := self._placeholders.get(param)) is None or kept[0] != kind:
@@ -173,12 +157,11 @@ class Updater:
             self._placeholders[param] = kept
         return kept[1]
 
-    def finish(self) -> None:
+    def finish(self, optimizer: Any) -> None:
         """Called by `step()`: update what still waits, and clear the placeholder gradients."""
         self._empty_all()  # hooks that ran outside a backward pass, or in one that failed
-        optimizer, arrived, used = self._optimizer(), self._arrived, self._settings_used
+        arrived, used = self._arrived, self._settings_used
         self._arrived, self._settings_used = set(), set()
-        assert optimizer is not None
         for param in arrived:
             if is_released(param.grad):
                 param.grad = None
@@ -188,8 +171,3 @@ class Updater:
                     f"the settings of group {number} changed between backward() and step(). With "
                     "gradient_release=True the update is made in backward(), so set them earlier."
                 )
-
-
-def _remove(handles: list[torch.utils.hooks.RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

@@ -9,22 +9,21 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from dsquant.fsdp.dtensors import local
-from dsquant.kernels.jobs import Job, Launch
+from dsquant.kernels.jobs import Job
 from dsquant.kernels.rules import Scalars
 from dsquant.tensors import QuantizedState
 
 States = Sequence[Mapping[str, Any]]
-Launches = list[tuple[list[int], Launch]]  # each with the positions of its parameters
-ForStep = Callable[[int], tuple[Scalars, int]]  # a step's number to its scalars and seed
+Launches = Sequence[tuple[list[int], Any]]  # parameters' positions, and their `Launch` or None
 
-_PROPERTIES = (type, operator.attrgetter("dtype"), Tensor.numel, Tensor.get_device)
-_LAYOUT = (Tensor.is_contiguous, Tensor.is_neg)
+_FACTS = (type, operator.attrgetter("dtype"), Tensor.numel, Tensor.get_device)
+_STRIDE_FACTS = (Tensor.is_contiguous, Tensor.is_neg)
 _placements = operator.attrgetter("_spec.placements")
 _parts = operator.attrgetter("codes", "scales")
 
@@ -49,15 +48,22 @@ class CachedStep:
         self._has_shards = any(self._sharded(itertools.repeat(True)))
         self._quantized = _selector(type(local(value)) is QuantizedState for value in values)
         self._plain = _selector(type(local(value)) is Tensor for value in values)
-        # Python reuses id() values, so check that the tensors are alive, and keep the numbers so.
+        # Python reuses id() values, so check that the tensors are alive, and hold on to the rest.
         self._alive = [weakref.ref(value) for value in values if isinstance(value, Tensor)]
         self._numbers = [value for value in values if not isinstance(value, Tensor)]
         self._ids = list(map(id, values))
         # Views of the step counters, which are many times quicker to read than tensors.
         self._counters = [memoryview(state["step"].numpy().reshape(1)) for state in states]
         self._facts = self._describe(values, [param.grad for param in params])
-        self._steps: Sequence[float] = []
-        self._grads: list[int] = []
+
+    @classmethod
+    def of(
+        cls, params: list[Tensor], states: States, jobs: Sequence[Job], launches: Launches
+    ) -> Self | None:
+        """A step that has just run. None if it cannot be repeated, or read copies of gradients."""
+        grads: list[Any] = [param.grad for param in params]
+        direct = all(job.grad is local(grad) for job, grad in zip(jobs, grads, strict=True))
+        return cls(params, states, launches) if direct and all(x[1] for x in launches) else None
 
     def _locals(self, tensors: list[Any]) -> list[Any]:
         if not self._has_shards:
@@ -69,15 +75,16 @@ class CachedStep:
         plain = list(self._plain(shards))
         parts = itertools.chain.from_iterable(map(_parts, self._quantized(shards)))
         both = weights + self._locals(grads)
+        self._grads = list(map(Tensor.data_ptr, both[len(weights) :]))  # which may move
         return [
-            *(list(map(fact, both)) for fact in _PROPERTIES + _LAYOUT),
+            *(list(map(fact, both)) for fact in _FACTS + _STRIDE_FACTS),
             list(map(Tensor.data_ptr, itertools.chain(weights, plain, parts))),
             list(map(operator.attrgetter("nbytes"), plain)),
-            list(map(bool, map(Tensor.data_ptr, both[len(weights) :]))),  # or it was freed
+            list(map(bool, self._grads)),  # freed memory has the address 0
             list(map(_placements, self._sharded(grads))),
         ]
 
-    def prepare(self, params: list[Tensor], grads: list[Any], states: list[Any]) -> bool:
+    def applies(self, params: list[Tensor], grads: list[Any], states: list[Any]) -> bool:
         """Whether the launches still apply. If so, `run` will use these gradients."""
         if len(params) != len(self._params) or not all(map(operator.is_, params, self._params)):
             return False
@@ -91,29 +98,13 @@ class CachedStep:
                 return False
         except (TypeError, AttributeError, RuntimeError):  # no state, or tensors of another kind
             return False
-        self._grads = list(map(Tensor.data_ptr, self._locals(grads)))
         self._steps = steps = [counter[0] for counter in self._counters]
         return all(len(set(map(steps.__getitem__, jobs))) == 1 for jobs, _ in self._launches)
 
-    def run(self, for_step: ForStep) -> None:
+    def run(self, for_step: Callable[[int], tuple[Scalars, int]]) -> None:
+        """`for_step` gives the scalars and the seed for a step's number."""
         for jobs, launch in self._launches:
             grads = list(map(self._grads.__getitem__, jobs))
             launch(*for_step(int(self._steps[jobs[0]]) + 1), grads)
         for counter in self._counters:
             counter[0] += 1
-
-
-class LaunchCache(dict[tuple[Any, ...], CachedStep]):
-    def store(
-        self,
-        key: tuple[Any, ...],
-        params: list[Tensor],
-        states: States,
-        jobs: Sequence[Job],
-        launches: Launches | None,
-    ) -> None:
-        """Keep a step that has just run, unless it read temporary copies of the gradients."""
-        self.pop(key, None)
-        pairs = zip(jobs, params, strict=True)
-        if launches and all(job.grad is local(param.grad) for job, param in pairs):  # type: ignore[arg-type]
-            self[key] = CachedStep(params, states, launches)

@@ -112,7 +112,7 @@ def run(changes):
 @pytest.mark.parametrize("first", CHANGES)
 def test_each_change_between_steps_is_seen(first):
     changes = [(first, 0), (first, 2)]
-    with backend("reference"):  # which never replays
+    with backend("reference"):  # which has no launches to repeat
         expected = run(changes)
     assert_identical(run(changes), expected)
 

@@ -1,17 +1,17 @@
-"""Decides whether `weight.new_zeros()` and the like give a packed tensor or a plain one.
+"""Keeps a quantized weight packed while FSDP2, DTensor and checkpoints copy it to new buffers.
 
 A script's scratch buffer and FSDP2's padding come from the same call. So the few PyTorch functions
 that will copy the weight into the buffer are wrapped, and buffers are packed only while they run.
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import wrapt
 
 from dsquant.tensors import patching
+from dsquant.tensors.weight_ops import wanted
 
 _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param"
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
@@ -33,13 +33,6 @@ HOLDERS = (
     ("torch.distributed._state_dict_utils", "_iterate_state_dict", f"staging {_DECODES}"),
     (_STAGER, "StateDictStager._offload_tensor", "async_save would lose quantized weights"),
 )
-
-
-class _Wanted(threading.local):
-    packed = False
-
-
-wanted = _Wanted()
 
 
 def _with_packed_buffers(original: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> Any:
