@@ -61,7 +61,7 @@ class _Item(NamedTuple):
 
 
 class Reader:
-    """Opening checks that every entry is all there."""
+    """Checks at once that the files are long enough to hold every entry."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, path = folder, folder / METADATA
@@ -126,7 +126,7 @@ class Reader:
 
     def _load(self, item: _Item) -> Any:
         name = f"{item.address.fqn} in {self.folder / item.file}"
-        torch_files.require_sound(self.folder / item.file, item.offset, item.length)
+        torch_files.require_undamaged(self.folder / item.file, item.offset, item.length)
         with (self.folder / item.file).open("rb") as file:
             view = filesystem._create_file_view(file, item.offset, item.length)
             value = torch_files.load(view, name)
@@ -143,14 +143,14 @@ class Writer:
         )
 
     def copy(self, key: str) -> None:
-        """The source's bytes as they are."""
+        """Copy an entry byte for byte, after verifying its CRCs."""
         entry, items = self._source.entries[key], self._source.items[key]
         if isinstance(entry, md.TensorStorageMetadata):
             chunks = [item.chunk for item in items if item.chunk]
             entry = md.TensorStorageMetadata(entry.properties, entry.size, chunks)
         self._describe(key, self._source.paths.get(key, (key,)), entry)
         for item in items:
-            torch_files.require_sound(self._source.folder / item.file, item.offset, item.length)
+            torch_files.require_undamaged(self._source.folder / item.file, item.offset, item.length)
             with (
                 (self._source.folder / item.file).open("rb") as source,
                 (self._folder / item.file).open("ab") as file,
@@ -162,7 +162,7 @@ class Writer:
                 self._place(item.address, item.file, start, file.tell())
 
     def add(self, key: str, path: KeyPath, value: Any, pieces: int = 1) -> None:
-        """A tensor is cut along dimension 0, since a rank reads whole chunks."""
+        """A tensor is cut into `pieces` chunks along dimension 0, as ranks read whole chunks."""
         if not torch.is_tensor(value):
             self._describe(key, path, md.BytesStorageMetadata())
             self._append(md.MetadataIndex(key), value, 0)
@@ -173,7 +173,7 @@ class Writer:
         for number, (start, part) in enumerate(zip(starts, parts, strict=True)):
             offsets = torch.Size([start, *[0] * part.dim()][: part.dim()])
             chunks.append(md.ChunkStorageMetadata(offsets, part.shape))
-            # torch.save would write all that a view's storage holds.
+            # For a view, torch.save would write the whole storage.
             whole = part.untyped_storage().nbytes() == part.nbytes
             self._append(md.MetadataIndex(key, offsets), part if whole else part.clone(), number)
         properties = md.TensorProperties(value.dtype)

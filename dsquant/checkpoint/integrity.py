@@ -1,49 +1,22 @@
-"""Making sure that a checkpoint's files are whole."""
+"""Verifying the CRCs in the files of torch.save, which torch.load never checks."""
 
 import io
 import os
 import zipfile
-import zlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-MANIFEST = "recipe.json"
 
 _CHUNK_BYTES = 2**22
 _LEGACY_START = b"\x80"  # torch.save's legacy format is a series of pickles, without checksums
 
 
-def sizes(folder: Path) -> dict[str, int]:
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
-    return {str(file.relative_to(folder)): file.stat().st_size for file in files}
-
-
-def wrong_size(folder: Path, saved: Mapping[str, int]) -> str | None:
-    """What is wrong with the first file that lacks its saved size."""
-    for name, size in saved.items():
-        file = folder / name
-        if not file.is_file() or file.stat().st_size != size:
-            found = f"has {file.stat().st_size} bytes" if file.is_file() else "is missing"
-            return f"{file} {found}, and was saved with {size} bytes"
-    return None
-
-
-def crc32(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            value = zlib.crc32(chunk, value)
-    return value
-
-
 def damage_in(
     path: Path, start: int = 0, length: int | None = None, *, tensors: bool = True
 ) -> str | None:
-    """What is wrong with a file of torch.save, going by its CRCs, which torch.load never checks.
+    """What is wrong with the file, or None if it is undamaged.
 
     `start` and `length` select one archive among several, as in a file of DCP. Without `tensors`
-    only the pickle is read. Memory is bounded, and nothing is unpickled.
+    only the pickle is checked. Memory is bounded, and nothing is unpickled.
     """
     try:
         with path.open("rb") as file:
@@ -70,7 +43,7 @@ def _read_records(file: Any, tensors: bool) -> None:
 
 
 class _Window(io.RawIOBase):
-    """A range of a file's bytes as a file of its own."""
+    """A range of a file's bytes as a file of its own. DCP's view cannot seek as zipfile does."""
 
     def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
         self._file, self._start, self._length, self._position = file, start, length, 0

@@ -1,10 +1,10 @@
 """torch.save files that may be larger than memory, read without running any code in them."""
 
-import io
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -13,24 +13,26 @@ from dsquant.errors import CheckpointError, UnsupportedError
 
 
 def load(source: Any, name: str, allowed: Sequence[Any] = ()) -> Any:
-    """From a stream, or from a path, whose tensors then stay on disk. Errors start with `name`."""
+    """Load a stream, or a path, whose tensors are then mapped from the file.
+
+    `name` starts each error. `allowed` lists the classes that the pickle may hold.
+    """
     if isinstance(source, Path):
         if not source.is_file():
             raise CheckpointError(f"{name} is missing")
-        require_sound(source, tensors=False)
+        require_undamaged(source, tensors=False)
     return _load(source, name, allowed, map_location="cpu", mmap=isinstance(source, Path))
 
 
-def require_sound(
+def require_undamaged(
     path: Path, start: int = 0, length: int | None = None, *, tensors: bool = True
 ) -> None:
-    """Or the output's fresh checksums would vouch for what was already damaged."""
     if damage := integrity.damage_in(path, start, length, tensors=tensors):
         raise CheckpointError(damage)
 
 
 def check(path: Path, allowed: Sequence[Any] = ()) -> Any:
-    """As `load`, with meta tensors in place of those in the file, which are not read."""
+    """Like `load`, but gives meta tensors, so that only the pickle is read."""
     return _load(path, str(path), allowed, map_location="meta")
 
 
@@ -52,24 +54,18 @@ def _load(source: Any, name: str, allowed: Sequence[Any], **options: Any) -> Any
         ) from error
 
 
-class _Writer:
-    """Keeps the OSError of a full disk, which torch.save replaces with an error of its own."""
-
-    def __init__(self, file: io.BufferedWriter) -> None:
-        self.file, self.flush = file, file.flush
-        self.error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        try:
-            return self.file.write(data)
-        except OSError as error:
-            self.error = error
-            raise
-
-
-def save(content: Any, file: io.BufferedWriter) -> None:
-    writer: Any = _Writer(file)
+@contextlib.contextmanager
+def write_errors_shown() -> Iterator[None]:
+    """torch.save hides the OSError of a failed write behind an "unexpected pos" error."""
     try:
-        torch.save(content, writer)
+        yield
     except RuntimeError as error:
-        raise writer.error or error from None
+        cause = error.__context__
+        while cause and not isinstance(cause, OSError):
+            cause = cause.__context__
+        raise cause or error from None
+
+
+def save(content: Any, file: IO[bytes]) -> None:
+    with write_errors_shown():
+        torch.save(content, file)

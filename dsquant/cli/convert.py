@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dsquant.checkpoint.convert import output
 from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
-from dsquant.cli.arguments import as_options
+from dsquant.cli.arguments import as_options, at_least
 from dsquant.errors import CheckpointError
 from dsquant.utils.requirements import require
 
@@ -16,12 +16,6 @@ def _bits(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split(",")))
 
 
-def _ranks(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, help="a checkpoint's folder, or one whose `latest` names it")
@@ -30,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", choices=("dsquant", "torch"), help="torch serves DeepSpeed's Adam too")
     add("--dry-run", action="store_true", help="say how much disk it needs, and write nothing")
     add = parser.add_argument_group("ZeRO checkpoints").add_argument
-    add("--world-size", type=_ranks, metavar="N", help="the ranks that will resume")
+    add("--world-size", type=at_least(1), metavar="N", help="the ranks that will resume")
     add("--stage", type=int, choices=(1, 2, 3), help="the ZeRO stage that will resume")
     add("--deepspeed_config", type=Path, metavar="JSON", help="take zero_optimization from this")
     add("--universal", action="store_true", help="export to DeepSpeed's universal format")
@@ -44,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(folder: Path, options: ConvertOptions) -> Plan:
-    # Each engine takes seconds to import.
+    # Imported here, since each engine takes seconds to import.
     if any(folder.glob("*.distcp")) or (folder / ".metadata").exists():
         from dsquant.checkpoint.convert import dcp
 

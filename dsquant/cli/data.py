@@ -15,7 +15,7 @@ from dsquant.kernels.noise import digest
 from dsquant.utils.text import read_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
-_GAP = re.compile(r"[\s\ufeff]*")  # with the marks of files that were joined
+_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined may each start with a byte-order mark
 _HELD_OUT_SHARE = 0.05
 _MOST_HELD_OUT = 256  # sequences
 
@@ -65,7 +65,7 @@ def _records(text: str) -> Iterator[tuple[int, Any]]:
         line, counted = line + text.count("\n", counted, start), start
         try:
             record, stop = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:  # a record cut short fails in the next one
+        except (ValueError, RecursionError) as error:  # report where the record starts
             raise json.JSONDecodeError(getattr(error, "msg", str(error)), text, start) from None
         yield line, record
         start = after_gap(stop)

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -18,19 +17,16 @@ Result = TypeVar("Result")
 
 
 def share_gpu() -> bool:
-    """For trying a job of several ranks on one GPU, which NCCL refuses and gloo allows."""
+    """Whether to run all ranks on one GPU, for testing. gloo allows that, and NCCL does not."""
     return os.environ.get("DSQUANT_SHARE_GPU") == "1"
 
 
 def prepare_environment() -> None:
-    """Without a launcher, be a job of one rank. With one, share the cores between the ranks."""
+    """Without a launcher, set up a job of one rank. With one, divide the cores among the ranks."""
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     if "RANK" not in os.environ:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # any free port
     if share_gpu():
         os.environ["LOCAL_RANK"] = "0"  # both engines take their device from it
     if "OMP_NUM_THREADS" not in os.environ:
@@ -54,7 +50,7 @@ def on_every_rank(action: Callable[[], Result]) -> list[Result]:
 
 
 def require_shared(folder: Path) -> None:
-    """On a disk of its own, a node's part of each checkpoint would go missing."""
+    """Refuse a folder that some node cannot see, since its part of a checkpoint would be lost."""
     probe = folder / on_first_rank(lambda: f".probe-{uuid.uuid4().hex}")
     on_first_rank(probe.touch)
     visible = on_every_rank(probe.exists)

@@ -16,9 +16,11 @@ _IS_YAML = {".yaml": True, ".yml": True, ".json": False, ".jsonc": False, ".hjso
 def read_config(
     source: str | os.PathLike[str] | Mapping[str, Any], *, yaml_by_default: bool = False
 ) -> dict[str, Any]:
-    """The settings in a mapping, a JSON or YAML file, or base64 of JSON, as a copy of their own.
+    """Read a config into a new dict.
 
-    `yaml_by_default` is for a file whose suffix says neither.
+    Args:
+        source: a mapping, the path of a JSON or YAML file, or JSON in base64.
+        yaml_by_default: how to read a file whose suffix is neither JSON's nor YAML's.
     """
     values: Any = source
     where = "the config"
@@ -42,7 +44,7 @@ def read_config(
 
 
 def _from_base64(text: str) -> bytes | None:
-    """As in DeepSpeed, a file of that name comes first."""
+    """As in DeepSpeed, an existing file of that name takes precedence."""
     try:
         raw = base64.b64decode(text.strip(), altchars=b"-_", validate=True)
         return raw if "{" in raw.decode() and not os.path.exists(text) else None
@@ -51,14 +53,14 @@ def _from_base64(text: str) -> bytes | None:
 
 
 def _copied(value: Any) -> Any:
-    """Unlike deepcopy's, in this copy a change to what a YAML alias repeats stays in one place."""
+    """A deep copy in which YAML's aliases become separate objects, which deepcopy would not do."""
     if isinstance(value, Mapping):
         return {key: _copied(inner) for key, inner in value.items()}
     return [_copied(inner) for inner in value] if isinstance(value, list) else value
 
 
 def without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Less the values that are "auto", which Trainer or accelerate would fill in."""
+    """Drop the values that are "auto", which Trainer or accelerate would fill in."""
     return {
         key: without_auto(value) if isinstance(value, Mapping) else value
         for key, value in settings.items()

@@ -1,4 +1,4 @@
-"""JSON and YAML to plain data, within limits that no real config comes near."""
+"""Parsing JSON and YAML, with limits on size and depth so that no file takes long."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def from_yaml(text: str, where: str) -> Any:
     try:
         loader = _Loader(text)
         document = loader.get_single_node()
-        require_within_limits(document, where)  # first, since building it copies what `<<` merges
+        require_within_limits(document, where)  # before constructing, which expands `<<`
         return document and loader.construct_document(document)
     except ConfigError:
         raise
@@ -54,12 +54,12 @@ def from_yaml(text: str, where: str) -> Any:
         raise ConfigError(f"{where}{line}: not valid YAML: {problem}") from None
     except RecursionError:
         raise _too_deep(where) from None
-    except Exception as error:  # a value that belies its tag, as in `!!bool x`, raises anything
+    except Exception as error:  # a value that does not fit its tag (`!!bool x`) can raise anything
         raise ConfigError(f"{where} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def unquoted(value: Any) -> Any:
-    """The number or boolean that a text spells, as JSON would have read it. All else stays."""
+    """Convert strings such as "3", "1e-4" and "True". Return any other value unchanged."""
     text = value.strip() if isinstance(value, str) and len(value) < 100 else ""
     if _INTEGER.fullmatch(text):
         return int(text)
@@ -70,7 +70,7 @@ def unquoted(value: Any) -> Any:
 
 
 def require_within_limits(data: Any, where: str) -> None:
-    """For plain data or YAML's nodes. What is referred to twice counts twice."""
+    """Check the size and depth of plain data or YAML nodes, with every alias expanded."""
     size, waiting = 0, [(data, 1)]
     while waiting:
         value, level = waiting.pop()
@@ -114,7 +114,7 @@ def _refuse_long_loose_lines(text: str, where: str) -> None:
 
 
 def _without_comments(text: str) -> str:
-    """Nor trailing commas. Spaces take their place, so an error's position stays right."""
+    """Replace comments and trailing commas with spaces, so that errors keep their position."""
 
     def blank(match: re.Match[str]) -> str:
         return match[0] if match[0].startswith('"') else re.sub(r".", " ", match[0])

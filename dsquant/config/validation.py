@@ -54,7 +54,7 @@ def parse(schema: type[Schema], values: Mapping[str, Any], where: str) -> Schema
 
 
 def refuse_unknown_keys(schema: type[BaseModel], values: Any, where: str) -> None:
-    """Wherever `schema`, or one inside it, forbids further keys."""
+    """Raise for an unknown key wherever `schema`, or one nested in it, forbids extra keys."""
     fields = schema.model_fields
     known = {key: field for name, field in fields.items() for key in (name, field.alias or name)}
     for key, value in values.items() if isinstance(values, Mapping) else ():
@@ -83,13 +83,13 @@ def require_known(
 
 
 def refuse_near_miss(key: object, known: Collection[str], where: str) -> None:
-    """For places that allow keys of other owners: refuse only what looks like a slip."""
+    """Raise only for a likely misspelling, where other programs' keys are allowed."""
     if key not in known and _nearest(key, known, 0.85):
         raise unknown_name("key", key, known, where)
 
 
 def _nearest(name: object, known: Iterable[str], least_likeness: float) -> str | None:
-    """Letter case aside. Swapped letters are a slip however short the name."""
+    """The most similar known name, ignoring case. An anagram always counts as similar."""
     # In text from a web page, hjson takes curly quotes and no-break spaces for part of a key.
     given = re.sub(r"^\W+|\W+$", "", str(name)[:200]).lower()
     folded = {each.lower(): each for each in known}

@@ -15,17 +15,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def commit(draft: Path, target: Path) -> None:
+    """Flush a finished file or folder to disk, and rename it."""
+    for path in (*draft.rglob("*"), draft):
+        sync(path)
+    draft.replace(target)
+    sync(target.parent)
+
+
 class Draft:
-    """A hidden name beside `target`. Writers that may run at once each need their own `writer`."""
+    """A hidden path beside `target`. Concurrent writers must each pass a different `writer`."""
 
     def __init__(self, target: Path, writer: object = 0) -> None:
         self.target, self.path = target, target.with_name(f".{target.name}.{writer}.partial")
 
     def commit(self) -> None:
-        for path in (*self.path.rglob("*"), self.path):
-            sync(path)
-        self.path.replace(self.target)
-        sync(self.target.parent)
+        commit(self.path, self.target)
 
     def discard(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -17,9 +17,10 @@ NAME = ".dsquant.lock"
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The kernel holds the lock, not the file, so a job that is killed blocks no later one."""
+    """Create `folder` and lock it. The lock ends with the process, so a killed job blocks none."""
     path = folder / NAME
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         file = _acquire(path)
     except OSError as error:
         raise ConfigError(f"cannot write {folder}: {error.strerror}") from error
@@ -34,7 +35,7 @@ def _acquire(path: Path) -> IO[bytes]:
     while True:
         with contextlib.ExitStack() as cleanup:
             file = cleanup.enter_context(path.open("a+b", buffering=0))
-            # The last holder may have removed the file between our opening and locking it.
+            # Try again if the last holder removed the file after we had opened it.
             if not _try_lock(file, path) or _is_at(file, path):
                 file.truncate(0)
                 file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -1,7 +1,7 @@
-"""Collectives that may come before a script has made its rank's GPU the current one.
+"""Collectives that are safe to call before a script has called `set_device`.
 
-NCCL takes no host tensor, and sends objects through the current GPU, which is the first on every
-rank until `set_device` is called.
+NCCL accepts no CPU tensor, and sends objects through the current GPU. Until `set_device`, that is
+GPU 0 on every rank.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ def local_rank(needs_gpu: bool) -> int:
 
 
 def device_for(group: dist.ProcessGroup | None, near: torch.device = _HOST) -> torch.device:
-    """Where this rank's tensors must lie. `near` is where the caller's work is done."""
+    """The device for a collective's tensors. `near`, the caller's device, is used if it suits."""
     served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     if "cpu" in served:
         return _HOST

@@ -10,14 +10,14 @@ from dsquant.errors import ConfigError, SwapError
 
 
 def locked_bytes(elements: int, sub_groups: int, moments: int, bits: int) -> int:
-    """At most, for swapping an optimizer that has `sub_groups` of `elements` in memory at once."""
+    """The most that a swapper locks, with `sub_groups` of `elements` each in memory at once."""
     # Each has a master and a gradient, and a gradient at an odd offset takes one more buffer.
     floats = 2 * sub_groups + 1
     return int(elements * (4 * floats + sub_groups * moments * (bits + 0.5) / 8))  # with scales
 
 
 def require_writable(folder: str | Path) -> None:
-    """Make the folder, and try it with the direct I/O that the op uses."""
+    """Make the folder, and check that it has the direct I/O that DeepSpeed's async_io needs."""
     try:
         os.makedirs(folder, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder) as probe:
@@ -30,9 +30,9 @@ def require_writable(folder: str | Path) -> None:
 
 
 def require_lockable(size: int, remedy: str) -> None:
-    """The op aborts the process when it cannot lock a buffer in memory."""
+    """Check beforehand, since async_io aborts the process when it cannot lock a buffer."""
     libc = ctypes.CDLL(None, use_errno=True)
-    on_fault = 1  # counts against the limit, and touches no page
+    on_fault = 1  # MLOCK_ONFAULT: counts against the limit, and touches no page
     try:
         with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as probe:
             address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(probe)))

@@ -20,7 +20,7 @@ def read_bytes(path: Path, most: int = -1) -> bytes:
 
 
 def decode(raw: bytes, where: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, as JSON tells them apart. Every line ends in a plain newline."""
+    """Decode UTF-8, UTF-16 or UTF-32 as json.loads does, with universal newlines."""
     try:
         text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:

@@ -15,7 +15,7 @@ import transformers
 
 import dsquant
 from dsquant import DSQuantError, cli
-from dsquant.checkpoint import integrity
+from dsquant.checkpoint import manifest
 from dsquant.config import read_config
 from dsquant.hf import empty_model, lora, models
 from tests.recipes.commands import error_of
@@ -59,10 +59,10 @@ def resume_error(ranks, arguments, folder, files):
     shutil.copytree(folder, intact := folder.with_name("intact"))
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    sizes = integrity.sizes(folder)
-    del sizes[integrity.MANIFEST]
-    crc32 = {name: integrity.crc32(folder / name) for name in sizes}
-    edit_json(folder / integrity.MANIFEST, files=sizes, crc32=crc32)
+    sizes = manifest.sizes(folder)
+    del sizes[manifest.NAME]
+    crc32 = manifest.checksums(folder, sizes)
+    edit_json(folder / manifest.NAME, files=sizes, crc32=crc32)
     error = error_of(ranks, *arguments, "--resume")
     shutil.rmtree(folder)
     intact.rename(folder)

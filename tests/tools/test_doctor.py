@@ -14,7 +14,7 @@ import torch
 
 from dsquant import cli
 from dsquant.cli.doctor import kernels, nvme
-from dsquant.cli.doctor.findings import Finding, apart
+from dsquant.cli.doctor.findings import Finding, in_child_process
 from dsquant.kernels import cpu
 from tests.nvme import needs_nvme
 from tests.support import ROOT, backend
@@ -114,7 +114,7 @@ def test_a_check_that_hangs_is_ended_and_keeps_what_it_found():
         yield Finding("ok", "first", "")
         time.sleep(600)
 
-    *_, last = apart(check, "second", "the cure", seconds=0.2)
+    *_, last = in_child_process(check, "second", "the cure", seconds=0.2)
     assert last == Finding("FAIL", "second", "no answer in 0.2 seconds", "the cure")
 
 

@@ -1,4 +1,4 @@
-"""What the user asks of a conversion, and what a converter answers."""
+"""The options of a conversion, and the plan that a converter makes from them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Plan:
 
     before: str
     after: str
-    replaced: Collection[str]  # the input folder's entries that `write` stands in for
-    size: int  # of what `write` leaves, at most
-    scratch: int  # what it needs on top of that while it runs
+    replaced: Collection[str]  # the input folder's entries that `write` replaces
+    size: int  # the most bytes that `write` leaves
+    scratch: int  # further bytes that it needs while it runs
     write: Callable[[Path], None]

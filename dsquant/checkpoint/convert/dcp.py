@@ -1,6 +1,6 @@
 """`dsquant convert` for distributed checkpoints (DCP). It needs no model, no ranks and no GPU.
 
-DCP fills a template that the new optimizer makes, so the output has exactly that one's entries.
+DCP loads into the new optimizer's state dict, so the output must have exactly its entries.
 """
 
 import math
@@ -18,7 +18,7 @@ from dsquant.checkpoint.convert import dcp_optimizers, optimizers
 from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
 from dsquant.checkpoint.convert.dcp_optimizers import Node, SavedOptimizer, State
 from dsquant.checkpoint.convert.optimizers import Group
-from dsquant.checkpoint.convert.runs import check_values
+from dsquant.checkpoint.convert.segments import check_values
 from dsquant.checkpoint.dcp_files import METADATA, Reader, Writer
 from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.formats.state import Codec, Encoded, Layout
@@ -29,7 +29,7 @@ from dsquant.optim.state.buffers import step_counter
 from dsquant.optim.state.placement import place
 from dsquant.tensors import stored
 
-_BYTES_PER_ITEM = 2304  # more than torch.save and the metadata add to a chunk or a small value
+_BYTES_PER_ITEM = 2304  # an upper bound on the overhead of a chunk or a small value
 
 
 class _Change(NamedTuple):
@@ -43,7 +43,7 @@ class _Change(NamedTuple):
 class _SavedMoment(NamedTuple):
     key: str
     shape: tuple[int, ...]
-    pieces: tuple[int, ...]  # into how many the ranks had cut each dimension
+    pieces: tuple[int, ...]  # the number of shards along each dimension
     format: tuple[Codec, Layout] | None  # None for floats
 
 
@@ -88,7 +88,7 @@ def _is_ours_under_fsdp1(saved: SavedOptimizer) -> bool:
 
 
 def _was_dtensor(moment: _SavedMoment, saved: SavedOptimizer, state: State) -> bool:
-    """A wrong guess gives other entries than the template's, which DCP refuses."""
+    """A guess. If it is wrong, the output's keys will not match, and DCP will refuse them."""
     bits = optimizers.bits_of(saved.groups[state.group])
     if_plain = place(torch.empty(moment.shape, device="meta"), saved.kind.moments, bits)
     return math.prod(moment.pieces) > 1 or (if_plain.codecs[0].quantized and not moment.format)
@@ -108,7 +108,7 @@ def _add(node: Node, values: dict[str, Any], writer: Writer) -> None:
 
 
 def _require_corrections_fit(node: Node, group: Group, wrapper: str | None) -> None:
-    """They are copied as they are. Nothing says which of the other entries is their weight."""
+    """Corrections can only be copied, since nothing says which entry is their weight."""
     if not (names := [name for name in node.names if name.partition(".")[0] == master_weights.KEY]):
         return
     if not optimizers.is_ours(group):
@@ -153,7 +153,7 @@ def _moment_changes(
     bits = 32 if wrapper == "fsdp1" else optimizers.bits_of(group)  # FSDP1 saves floats
     sharded = wrapper == "fsdp2" if wrapper else _was_dtensor(found[0], saved, state)
     try:
-        placement = place(_stand_in(found[0], sharded), moments, bits)
+        placement = place(_meta_parameter(found[0], sharded), moments, bits)
     except UnsupportedError as error:
         raise UnsupportedError(f"{node.stem[:-1]}: {error}") from error
     for moment, old, codec in zip(moments, found, placement.codecs, strict=True):
@@ -161,9 +161,8 @@ def _moment_changes(
         layout, pieces = placement.whole, math.prod(old.pieces)
         items = pieces
         if codec.quantized:
-            items = 2 * pieces + len(
-                list(_leaves(stored.pack(Encoded.zeros(codec, layout, "meta"))))
-            )
+            packed = stored.pack(Encoded.zeros(codec, layout, "meta"))
+            items = 2 * pieces + len(list(_leaves(packed)))
         size = layout.nbytes(codec) + _BYTES_PER_ITEM * items
         yield _Change(replaced, size, partial(_recode, reader, node, moment, old, codec, layout))
 
@@ -179,7 +178,7 @@ def _saved_moment(reader: Reader, node: Node, moment: Moment) -> _SavedMoment:
         encoded = _unpack(reader, node, moment, with_data=False)
         entry = reader.tensor_entry(f"{key}.codes")
         shape, found = encoded.layout.shape, (encoded.codec, encoded.layout)
-    # Codes fold the trailing dimensions into one, at whose place they were cut.
+    # Codes fold the trailing dimensions into one, so they may have fewer than the moment.
     cuts = [len({chunk.offsets[dim] for chunk in entry.chunks}) for dim in range(len(entry.size))]
     return _SavedMoment(key, shape, (*cuts, *[1] * (len(shape) - len(cuts))), found)
 
@@ -197,8 +196,8 @@ def _unpack(reader: Reader, node: Node, moment: Moment, with_data: bool) -> Enco
     return stored.unpack(packed, f"{node.stem}{moment.name} in {reader.folder}")
 
 
-def _stand_in(moment: _SavedMoment, sharded: bool) -> torch.Tensor:
-    """A parameter without memory or ranks, cut as the saved one was."""
+def _meta_parameter(moment: _SavedMoment, sharded: bool) -> torch.Tensor:
+    """A meta tensor that is sharded like the saved parameter. It needs no process group."""
     whole = torch.empty(moment.shape, device="meta")
     if not sharded or not moment.shape:
         return whole

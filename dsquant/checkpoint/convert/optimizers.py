@@ -1,4 +1,4 @@
-"""Which optimizer saved a state, and how its groups read for the one that will load it."""
+"""Recognising the optimizer that saved a state, and rewriting its groups for another."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ Group = dict[str, Any]
 Moments = tuple[Moment, ...]
 
 COUNTERS = ("step", "noise_key")
-UNCOUNTED = 1  # the step of an SGD or a Lion that counts none; only the first step differs
+UNCOUNTED = 1  # for an SGD or Lion without a step count; any step after the first acts alike
 
 # Settings of other optimizers that dsquant lacks, each with the value at which it does nothing.
 _NEUTRAL = {"bias_correction": True, "max_coeff": None}
@@ -45,7 +45,7 @@ _BY_BETAS_AND_EPS = {(2, True): ADAM, (3, True): ADEMAMIX, (2, False): LION}
 
 
 def kind_of(groups: Sequence[Group], where: str) -> Kind:
-    """The groups say what the state must hold, so a moment that was lost is noticed."""
+    """Judged by the groups' settings and not by the state, so that a lost moment is noticed."""
     kinds = set(map(_kind_of_group, groups))
     if kinds == {ADAM, AMSGRAD}:
         raise UnsupportedError(f"{where} has amsgrad in some groups only, and cannot be converted")
@@ -108,7 +108,7 @@ def defaults(kind: Kind, ours: bool) -> Group:
 
 
 def convert_groups(groups: Sequence[Group], kind: Kind, options: ConvertOptions) -> list[Group]:
-    """Settings that only the old optimizer reads go; those of schedulers and engines stay."""
+    """Drop the settings that only the old optimizer reads. Keep schedulers' and engines' keys."""
     was_ours = all(map(is_ours, groups))
     ours = options.optimizer == "dsquant" if options.optimizer else was_ours or bool(options.bits)
     if kind is SGD and ours != was_ours:

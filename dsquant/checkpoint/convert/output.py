@@ -1,4 +1,4 @@
-"""Carrying out a plan: the disk check, the files that travel along, and the final rename."""
+"""Carrying out a plan: the disk check, copying the other files, and the final rename."""
 
 import os
 import shutil
@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from dsquant.checkpoint.convert import manifest
-from dsquant.checkpoint.convert.building import BYTES_PER_FILE
+from dsquant.checkpoint import manifest
 from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
-from dsquant.checkpoint.torch_files import require_sound
+from dsquant.checkpoint.convert.large_files import BYTES_PER_FILE
+from dsquant.checkpoint.torch_files import require_undamaged
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.optim.memory import format_bytes
 from dsquant.utils.files import atomically
@@ -23,12 +23,14 @@ _POINTERS = ("latest", "latest_universal")  # files that name the newest checkpo
 def convert(
     source: Path, output: Path, options: ConvertOptions, planner: Planner, dry_run: bool
 ) -> None:
-    """`source` is a checkpoint, or a folder whose `latest` names one. `output` is alike."""
+    """`source` is a checkpoint, or a folder whose `latest` names one. `output` will match."""
     try:
         _check_paths(source, output)
         tag = _newest_tag(source)
         folder = source / tag
-        listing = manifest.read(folder)
+        listing = manifest.Manifest.read(folder) if (folder / manifest.NAME).exists() else None
+        if listing:
+            listing.require_sizes(folder, listing.files)
         plan = planner(folder, options)
         copies = _other_files(folder, {*plan.replaced, manifest.NAME})
         if tag:
@@ -39,11 +41,12 @@ def convert(
         _check_disk(output, size, plan.scratch)
         if dry_run:
             return
-        if listing is not None:
-            manifest.check_contents(folder, listing)
+        # Verify the old checksums, or the output's new ones would hide existing damage.
+        if listing:
+            listing.require_checksums(folder, manifest.checksums(folder, listing.files))
         for file in sorted({*_other_files(folder), *copies}):
             if file.suffix in _TORCH_SUFFIXES:  # DCP's reader checks its files entry by entry
-                require_sound(file)
+                require_undamaged(file)
     except OSError as error:
         raise DSQuantError(f"cannot convert {source}: {error}") from error
 
@@ -55,8 +58,10 @@ def convert(
                 copy = draft / file.relative_to(source)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, copy)
-            if listing is not None:
-                manifest.write(draft / tag, listing)
+            if listing:
+                listing.files = manifest.sizes(draft / tag)
+                listing.crc32 = manifest.checksums(draft / tag, listing.files)
+                listing.write(draft / tag)
             if tag:
                 (draft / _POINTERS[options.universal]).write_text(tag, encoding="utf-8")
             _check_paths(source, output)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dsquant.cli.arguments import as_options, size
+from dsquant.cli.arguments import size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,4 +16,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dsquant.cli.doctor import command
 
-    return command.run(as_options(command.Options, arguments))
+    return command.run(arguments)

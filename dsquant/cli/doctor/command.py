@@ -1,25 +1,15 @@
-"""`dsquant doctor`: every check in turn, and the verdict."""
+"""Run every check, and print the results."""
 
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 from dsquant.cli.doctor import kernels, nvme, packages
-from dsquant.cli.doctor.findings import Finding, apart
+from dsquant.cli.doctor.findings import Finding, in_child_process
 from dsquant.errors import ConfigError
 
 
-@dataclass(frozen=True)
-class Options:
-    """The command line; see `dsquant doctor --help`."""
-
-    swap_folder: list[Path]
-    deepspeed_config: Path | None
-    swap_size: int | None
-
-
-def run(options: Options) -> int:
+def run(options: Namespace) -> int:
     """The exit status: 1 if a check failed."""
     needs = nvme.read_needs(options.swap_folder, options.deepspeed_config)
     if options.swap_size and not needs.folders:
@@ -34,10 +24,12 @@ def run(options: Options) -> int:
 
 def _findings(needs: nvme.Needs, swap_size: int | None) -> Iterator[Finding]:
     yield from packages.versions()
-    yield from apart(packages.transformers_imports, "Hugging Face", _reinstall("transformers"))
-    yield from apart(kernels.on_cpu, "CPU kernels", kernels.COMPILER_CURE)
-    yield from apart(kernels.on_gpu, "GPU kernels", kernels.GPU_CURE)
-    yield from apart(lambda: nvme.deepspeed(needs), "ZeRO", _reinstall("deepspeed"))
+    yield from in_child_process(
+        packages.transformers_imports, "Hugging Face", _reinstall("transformers")
+    )
+    yield from in_child_process(kernels.on_cpu, "CPU kernels", kernels.COMPILER_CURE)
+    yield from in_child_process(kernels.on_gpu, "GPU kernels", kernels.GPU_CURE)
+    yield from in_child_process(lambda: nvme.deepspeed(needs), "ZeRO", _reinstall("deepspeed"))
     yield nvme.libaio(needs)
     yield nvme.locked_memory(needs)
     yield from (nvme.swap_folder(folder, swap_size) for folder in needs.folders)

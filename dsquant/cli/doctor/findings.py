@@ -1,4 +1,4 @@
-"""What a check finds, and running one where a crash or a hang cannot take the report with it."""
+"""The result of a check, and running a check so that a crash or a hang becomes a result too."""
 
 import multiprocessing
 import os
@@ -23,11 +23,11 @@ class Finding(NamedTuple):
         return f"{self.status:<6}{self.subject:<16}{' '.join(self.detail.split())}{rest}"
 
 
-def apart(
+def in_child_process(
     check: Callable[[], Iterable[Finding]], subject: str, cure: str, seconds: float = 300
 ) -> list[Finding]:
-    """Run `check` in a child process. If it ends early, that is a failure of `subject`."""
-    context = multiprocessing.get_context("fork")  # which spares importing torch again
+    """The findings of `check`. If it raises, dies or hangs, a failure of `subject` follows them."""
+    context = multiprocessing.get_context("fork")  # so that torch is not imported again
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send, args=(check, sender))
     child.start()
@@ -52,7 +52,7 @@ def apart(
 
 
 def _send(check: Callable[[], Iterable[Finding]], sender: Connection) -> None:
-    """Each finding, and then None or the error."""
+    """Send each finding, and then None or the error's text."""
     with open(os.devnull, "wb") as nowhere:  # the libraries' logs would break up the report
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)

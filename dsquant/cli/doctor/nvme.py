@@ -52,7 +52,7 @@ class _Zero(pydantic.BaseModel):
 
 
 class _Block(pydantic.BaseModel, extra="forbid"):
-    """Read here, since importing DeepSpeed is one of the things that may be broken."""
+    """Parsed here, since DeepSpeed's import may be broken."""
 
     optimizer: dict[str, Any] | None = None
     weights: dict[str, Any] | None = None
@@ -66,11 +66,11 @@ class _Config(pydantic.BaseModel):
 
 class Needs(NamedTuple):
     folders: list[Path]
-    locked: int  # by each rank, at most
+    locked: int  # the most bytes that a rank locks in memory
 
     @property
-    def lack(self) -> Status:
-        """A lack is a failure only for a job that swaps."""
+    def status_if_missing(self) -> Status:
+        """A missing requirement is a failure only for a job that swaps."""
         return "FAIL" if self.folders else "warn"
 
 
@@ -132,11 +132,11 @@ def libaio(needs: Needs) -> Finding:
         else:
             return Finding("ok", "libaio", "its header and library are found")
     detail = f"offload to NVMe needs it, and a program that uses it does not build: {cause}"
-    return Finding(needs.lack, "libaio", detail, LIBAIO_CURE)
+    return Finding(needs.status_if_missing, "libaio", detail, LIBAIO_CURE)
 
 
 def deepspeed(needs: Needs) -> Iterator[Finding]:
-    """The op is looked for and never loaded, since loading may compile for minutes."""
+    """Look for the op without loading it, since loading may compile for minutes."""
     from dsquant.deepspeed import internals
     from dsquant.deepspeed.nvme import aio
 
@@ -145,11 +145,16 @@ def deepspeed(needs: Needs) -> Iterator[Finding]:
     if internals.is_installed(builder):
         yield Finding("ok", "async_io op", "installed with DeepSpeed")
     elif not aio.is_available():
-        yield Finding(needs.lack, "async_io op", "DeepSpeed cannot build it", LIBAIO_CURE)
+        yield Finding(
+            needs.status_if_missing, "async_io op", "DeepSpeed cannot build it", LIBAIO_CURE
+        )
     elif not shutil.which("ninja"):
         cure = "Activate the environment that DeepSpeed is in, or pip install ninja."
         yield Finding(
-            needs.lack, "async_io op", "loading it needs ninja, which is not on PATH", cure
+            needs.status_if_missing,
+            "async_io op",
+            "loading it needs ninja, which is not on PATH",
+            cure,
         )
     elif (lock := internals.build_folder(builder) / "lock").exists():
         detail = f"a job would wait until {lock} is gone"
@@ -177,12 +182,12 @@ def locked_memory(needs: Needs) -> Finding:
             "/etc/security/limits.conf, or give Docker --ulimit memlock=-1. Or lower "
             "sub_group_size and offload_param.buffer_size."
         )
-        return Finding(needs.lack, "locked memory", f"{detail}, and {wanted}", cure)
+        return Finding(needs.status_if_missing, "locked memory", f"{detail}, and {wanted}", cure)
     return Finding("ok", "locked memory", f"{detail}, and this user is exempt from it")
 
 
 def swap_folder(folder: Path, size: int | None) -> Finding:
-    """One that is yet to be made is judged by the folder that will hold it."""
+    """If the folder does not exist yet, its nearest existing parent is checked."""
     cure = "Choose an nvme_path on a local disk, with ext4 or XFS, that this user may write to."
     try:
         folder = folder.resolve()

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dsquant.cli.arguments import add_model_arguments, as_options, at_least
+from dsquant.cli.arguments import add_model_arguments, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from dsquant.cli.generate import command  # takes seconds, which --help should not
+    from dsquant.cli.generate import command  # a slow import, which --help does not need
 
-    command.run(as_options(command.Options, arguments))
+    command.run(arguments)

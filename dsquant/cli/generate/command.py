@@ -3,7 +3,7 @@
 import resource
 import sys
 import time
-from dataclasses import dataclass
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +17,8 @@ from dsquant.kernels.backends import fastest_device
 from dsquant.optim.memory import format_bytes
 from dsquant.utils.requirements import require
 
-_NONE = "none"
 
-
-@dataclass(frozen=True)
-class Options:
-    """The command line; see `dsquant generate --help`."""
-
-    model: str
-    prompt: str
-    chat: bool
-    format: str | None
-    group_size: int | None
-    dtype: str | None
-    adapter: Path | None
-    deepspeed_config: Path | None
-    max_new_tokens: int
-    temperature: float
-    seed: int
-
-
-def run(options: Options) -> None:
+def run(options: Namespace) -> None:
     if options.adapter:
         lora.require_adapters(options.adapter)
     config = empty_model.read_config(files.locate(options.model))
@@ -50,10 +31,10 @@ def run(options: Options) -> None:
         )
     path = options.deepspeed_config
     model, device = _partitioned(path, options) if path else _in_memory(options)
-    speaks = not dist.is_initialized() or dist.get_rank() == 0
+    is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
     streamer = models.printer(tokenizer, skip_prompt=options.chat)
     sampling = {"temperature": options.temperature} if options.temperature else {}
-    torch.manual_seed(options.seed)  # alike on all ranks, which therefore stop together
+    torch.manual_seed(options.seed)  # the same on all ranks, so that they stop together
     began = time.perf_counter()
     tokens = model.generate(
         input_ids=prompt.to(device),
@@ -62,15 +43,15 @@ def run(options: Options) -> None:
         do_sample=bool(sampling),
         num_beams=1,
         use_cache=True,
-        streamer=streamer if speaks else None,
+        streamer=streamer if is_first_rank else None,
         synced_gpus=path is not None and dist.get_world_size() > 1,
         **sampling,
     )
-    if speaks:
+    if is_first_rank:
         _report(tokens.shape[1] - prompt.numel(), time.perf_counter() - began, device)
 
 
-def _prompt(tokenizer: Any, options: Options) -> torch.Tensor:
+def _prompt(tokenizer: Any, options: Namespace) -> torch.Tensor:
     try:
         options.prompt.encode()
     except UnicodeEncodeError:
@@ -81,7 +62,7 @@ def _prompt(tokenizer: Any, options: Options) -> torch.Tensor:
         message = {"role": "user", "content": options.prompt}
         try:
             tokens = tokenizer.apply_chat_template([message], add_generation_prompt=True).input_ids
-        except Exception as error:  # the template is the model's, and raises what it likes
+        except Exception as error:  # a model's template can raise anything
             raise ConfigError(f"the chat template of {options.model} fails: {error}") from error
     else:
         raise ConfigError(f"--chat needs a chat template, and {options.model} has none")
@@ -90,20 +71,20 @@ def _prompt(tokenizer: Any, options: Options) -> torch.Tensor:
     return torch.tensor([tokens])
 
 
-def _load(options: Options, **loading: Any) -> Any:
+def _load(options: Namespace, **loading: Any) -> Any:
     model = models.load_causal(options.model, **loading)
     return lora.load_adapters(model, options.adapter) if options.adapter else model
 
 
-def _in_memory(options: Options) -> tuple[Any, torch.device]:
+def _in_memory(options: Namespace) -> tuple[Any, torch.device]:
     device = fastest_device()
-    format = None if options.format == _NONE else options.format or "auto"
+    format = None if options.format == "none" else options.format or "auto"
     dtype = getattr(torch, options.dtype) if options.dtype else None
     model = _load(options, format=format, group_size=options.group_size, dtype=dtype, device=device)
     return model, device
 
 
-def _partitioned(path: Path, options: Options) -> tuple[Any, torch.device]:
+def _partitioned(path: Path, options: Namespace) -> tuple[Any, torch.device]:
     require("deepspeed", "--deepspeed_config")
     from dsquant.cli.train import deepspeed_engine
     from dsquant.deepspeed import inference_engine

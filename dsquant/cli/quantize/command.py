@@ -2,8 +2,8 @@
 
 import contextlib
 import math
+from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,34 +24,16 @@ from dsquant.weights.settings import WeightSettings, read_weight_settings
 _SEQUENCE_LENGTH = 512
 
 
-@dataclass(frozen=True)
-class Options:
-    """The command line; see `dsquant quantize --help`."""
-
-    model: str
-    output: Path
-    config: Path | None
-    format: str | None
-    group_size: int | None
-    dtype: str | None
-    include: list[str] | None
-    exclude: list[str] | None
-    observer: str | None
-    data: Path | None
-    field: str
-    tokens: int
-
-
-def run(options: Options) -> None:
-    settings, output = _settings(options), options.output
+def run(options: Namespace) -> None:
+    settings = _settings(options)
     documents = data.read_documents(options.data, options.field) if options.data else None
     config = empty_model.read_config(files.locate(options.model))
-    with _claimed(output):
+    with _claimed(options.output):
         _quantize(options, settings, documents, config)
 
 
 def _quantize(
-    options: Options, settings: WeightSettings, documents: list[str] | None, config: Any
+    options: Namespace, settings: WeightSettings, documents: list[str] | None, config: Any
 ) -> None:
     output = options.output
     device = fastest_device() if documents else torch.device("cpu")
@@ -68,7 +50,7 @@ def _quantize(
     if tokenizer is not None:  # first, so that a folder with a model in it is complete
         try:
             tokenizer.save_pretrained(output)
-        except Exception as error:  # which is what tokenizers raises
+        except Exception as error:  # tokenizers raises a bare Exception
             raise CheckpointError(f"cannot write {output}: {error}") from error
     save_model(model, output)
     packed = [weight for weight in model.parameters() if isinstance(weight, QuantizedWeight)]
@@ -88,7 +70,7 @@ def spread(tokens: torch.Tensor, count: int, length: int) -> list[torch.Tensor]:
     return [sequences[number * len(sequences) // wanted][None] for number in range(wanted)]
 
 
-def _settings(options: Options) -> WeightSettings:
+def _settings(options: Namespace) -> WeightSettings:
     values = read_config(options.config, yaml_by_default=True) if options.config else {}
     given = {key: getattr(options, key, None) for key in WeightSettings.model_fields}
     values |= {key: value for key, value in given.items() if value is not None}
@@ -97,12 +79,8 @@ def _settings(options: Options) -> WeightSettings:
 
 @contextlib.contextmanager
 def _claimed(output: Path) -> Iterator[None]:
-    """Before the work, which may take long. After a failure no new, empty folder is left."""
+    """Lock the output before the slow work starts. After a failure, remove new, empty folders."""
     new = [folder for folder in (output, *output.parents) if not folder.exists()]
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot write {output}: {error.strerror}") from error
     try:
         with locked(output):
             if models_in(output):
@@ -114,7 +92,7 @@ def _claimed(output: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
-def _tokenizer(options: Options) -> Any:
+def _tokenizer(options: Namespace) -> Any:
     try:
         return models.load_tokenizer(options.model)
     except ConfigError as error:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dsquant.cli.arguments import as_options, at_least
+from dsquant.cli.arguments import at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,11 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     engine("--deepspeed_config", type=Path, metavar="JSON", help="default: ZeRO-2, 8-bit AdamW")
     engine("--config", type=Path, metavar="YAML", help="train under FSDP or DDP instead")
     add("--model", help="a hub name or a folder; default: a new Llama of a million parameters")
-    add(
-        "--data",
-        type=Path,
-        help="text, JSON Lines or a JSON array; default: Python's documentation",
-    )
+    add("--data", type=Path, help="text, JSON Lines or a JSON array; default: Python's reference")
     add("--field", default="text", help="the field of a JSON line that holds the text (text)")
     add("--steps", type=at_least(1), default=400, help="optimizer steps in all (400)")
     add("--output", type=Path, metavar="DIR", help="default: a new folder in runs/")
@@ -32,6 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from dsquant.cli.train import loop  # takes seconds, which --help should not
+    from dsquant.cli.train import loop  # a slow import, which --help does not need
 
-    loop.run(as_options(loop.Options, arguments))
+    loop.run(arguments)

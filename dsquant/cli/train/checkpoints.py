@@ -1,75 +1,53 @@
-"""Saving and resuming, on all ranks together. A checkpoint's recipe.json says what it must hold."""
+"""Saving a checkpoint with its manifest, and checking one before a resume. All ranks call these."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import pydantic
 import torch.distributed as dist
 
-from dsquant import config
-from dsquant.checkpoint import integrity
+from dsquant.checkpoint import manifest
+from dsquant.checkpoint.manifest import Manifest
 from dsquant.cli import ranks
 from dsquant.cli.train.run_folder import RunFolder
-from dsquant.errors import CheckpointError, ConfigError
-from dsquant.utils.files import sync
-
-VERSION = 1
+from dsquant.errors import CheckpointError
 
 
-@dataclass(frozen=True)
-class Identity:
-    """A run that differed in any of this would not continue the saved one."""
+class RunIdentity(NamedTuple):
+    """The fields of the manifest that a resumed run must match."""
 
     engine: str
-    shapes: dict[str, list[int]]  # of the model's parameters
-    settings: dict[str, Any]
-
-
-class _Manifest(pydantic.BaseModel):
-    version: int
-    step: int
-    engine: str
-    settings: dict[str, Any]
-    files: dict[str, int]  # sizes in bytes
-    crc32: dict[str, int]
     shapes: dict[str, list[int]]
+    settings: dict[str, Any]
 
 
-def save(run: RunFolder, step: int, identity: Identity, write: Callable[[Path], None]) -> None:
-    partial = ranks.on_first_rank(lambda: run.begin_checkpoint(step))
-    write(partial)
+def save(run: RunFolder, step: int, identity: RunIdentity, write: Callable[[Path], None]) -> None:
+    draft = ranks.on_first_rank(lambda: run.begin_checkpoint(step))
+    write(draft)
     dist.barrier()
-    sizes = ranks.on_first_rank(lambda: integrity.sizes(partial))
-    crc32 = _checksums(partial, sizes, flush=True)
-    manifest = _Manifest(version=VERSION, step=step, files=sizes, crc32=crc32, **asdict(identity))
-
-    def commit() -> None:
-        (partial / integrity.MANIFEST).write_text(
-            manifest.model_dump_json(indent=2), encoding="utf-8"
-        )
-        sync(partial / integrity.MANIFEST)
-        run.commit_checkpoint(partial, step)
-
-    ranks.on_first_rank(commit)
+    sizes = ranks.on_first_rank(lambda: manifest.sizes(draft))
+    fields = {"files": sizes, "crc32": _checksums(draft, sizes), **identity._asdict()}
+    listing = Manifest(version=manifest.VERSION, step=step, **fields)
+    ranks.on_first_rank(lambda: listing.write(draft))
+    ranks.on_first_rank(lambda: run.commit_checkpoint(draft, step))
 
 
-def newest(run: RunFolder, identity: Identity, set_by: Mapping[str, str]) -> tuple[Path, int]:
-    """The checkpoint to resume from and its step, once it is known to be whole and to fit.
+def newest(run: RunFolder, identity: RunIdentity, set_by: Mapping[str, str]) -> tuple[Path, int]:
+    """The checkpoint to resume from and its step, after checking that it is whole and fits.
 
-    An engine that met a fault on one rank would leave the others waiting, so it must meet none.
+    Faults must be found here: an engine that fails on one rank leaves the others waiting.
     """
     folder, step = ranks.on_first_rank(run.newest_checkpoint)
-    manifest = ranks.on_first_rank(lambda: _read_manifest(folder))
-    if manifest.step != step:
-        raise _damaged(f"{folder / integrity.MANIFEST} is that of step {manifest.step}", folder)
-    ranks.on_first_rank(lambda: _require_fit(manifest, identity, set_by, folder))
-    ranks.on_every_rank(lambda: _require_sizes(manifest, folder))
-    for name, found in _checksums(folder, manifest.files).items():
-        if found != manifest.crc32.get(name):
-            raise _damaged(f"{folder / name} has changed since it was saved", folder)
+    saved = ranks.on_first_rank(lambda: _read_manifest(folder))
+    if saved.step != step:
+        raise damaged(f"{folder / manifest.NAME} is that of step {saved.step}", folder)
+    ranks.on_first_rank(lambda: _require_fit(saved, identity, set_by, folder))
+    try:
+        ranks.on_every_rank(lambda: saved.require_sizes(folder, _own_share(saved.files)))
+        saved.require_checksums(folder, _checksums(folder, saved.files))
+    except CheckpointError as error:
+        raise damaged(error, folder) from None
     return folder, step
 
 
@@ -80,40 +58,38 @@ def weight_settings(run: RunFolder) -> dict[str, Any]:
     return weights if isinstance(weights, dict) else {}
 
 
-def _damaged(problem: str, folder: Path) -> CheckpointError:
+def damaged(problem: object, folder: Path) -> CheckpointError:
     return CheckpointError(f"{problem}. To resume from an earlier checkpoint, move {folder} away.")
 
 
-def _read_manifest(folder: Path) -> _Manifest:
-    path = folder / integrity.MANIFEST
+def _read_manifest(folder: Path) -> Manifest:
     try:
-        fields = json.loads(path.read_text(encoding="utf-8"))
-        if fields["version"] <= VERSION:
-            return _upgraded(config.parse(_Manifest, fields, f"cannot read {path}"))
-    except ConfigError as error:
-        raise _damaged(str(error), folder) from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _damaged(f"cannot read {path}: {error}", folder) from error
-    raise CheckpointError(f"{path} is of a newer format. Upgrade dsquant.")
-
-
-def _upgraded(manifest: _Manifest) -> _Manifest:
-    """A run that does not state one of these settings is older than the choice."""
-    manifest.settings.setdefault("optimizer.params.amsgrad", False)
-    weights = manifest.settings.get("weights")
+        saved = Manifest.read(folder)
+    except CheckpointError as error:
+        raise damaged(error, folder) from None
+    # Earlier releases did not have these settings, and behaved like this.
+    saved.settings.setdefault("optimizer.params.amsgrad", False)
+    weights = saved.settings.get("weights")
     if isinstance(weights, dict):
         weights.setdefault("experts", False)
         if weights.get("format") == "int8":
             weights.setdefault("deepspeed_codes", True)
-    return manifest
+    return saved
 
 
-def _require_fit(saved: _Manifest, ours: Identity, set_by: Mapping[str, str], folder: Path) -> None:
+def _require_fit(
+    saved: Manifest, ours: RunIdentity, set_by: Mapping[str, str], folder: Path
+) -> None:
+
+
+def _require_fit(
+    saved: Manifest, ours: RunIdentity, set_by: Mapping[str, str], folder: Path
+) -> None:
     if saved.engine != ours.engine:
         raise CheckpointError(
             f"{folder} was saved under {saved.engine}, and this run is under {ours.engine}"
         )
-    # Optimizers that can take each other's state may still differ in which settings they have.
+    # A setting that only one side has is no change: compatible optimizers have different ones.
     old, new = _with_lora(saved.settings), _with_lora(json.loads(json.dumps(ours.settings)))
     changes = {
         key: f"{key} {old[key]}, and this run has {value}"
@@ -121,41 +97,27 @@ def _require_fit(saved: _Manifest, ours: Identity, set_by: Mapping[str, str], fo
         for key, value in new.items()
         if old.get(key, value) != value
     }
-    changed = CheckpointError(f"{folder} was trained with {'; with '.join(changes.values())}")
-    if any(key.startswith("lora") for key in changes):  # which would show as another model
-        raise changed
-    for name in {**ours.shapes, **saved.shapes}:
-        if (there := saved.shapes.get(name)) != (here := ours.shapes.get(name)):
-            raise CheckpointError(
-                f"{folder} is of another model: {name} is {there or 'absent'} there, "
-                f"and {here or 'absent'} here"
-            )
+    # Changed LoRA settings change the shapes too, and are the more useful thing to report.
+    if not any(key.startswith("lora") for key in changes):
+        for name in {**ours.shapes, **saved.shapes}:
+            if (there := saved.shapes.get(name)) != (here := ours.shapes.get(name)):
+                raise CheckpointError(
+                    f"{folder} is of another model: {name} is {there or 'absent'} there, "
+                    f"and {here or 'absent'} here"
+                )
     if changes:
-        raise changed
+        raise CheckpointError(f"{folder} was trained with {'; with '.join(changes.values())}")
 
 
 def _with_lora(settings: dict[str, Any]) -> dict[str, Any]:
     return {"lora": "on" if "lora.rank" in settings else "off", **settings}
 
 
-def _require_sizes(manifest: _Manifest, folder: Path) -> None:
-    share = {name: manifest.files[name] for name in _share(manifest.files)}
-    if problem := integrity.wrong_size(folder, share):
-        raise _damaged(problem, folder)
-
-
-def _share(names: Iterable[str]) -> list[str]:
+def _own_share(names: Iterable[str]) -> list[str]:
     return sorted(names)[dist.get_rank() :: dist.get_world_size()]
 
 
-def _checksums(folder: Path, names: Iterable[str], flush: bool = False) -> dict[str, int]:
-    """The ranks share the reading, and all get the whole result."""
-
-    def checksum(path: Path) -> int:
-        if flush:
-            sync(path)
-        return integrity.crc32(path)
-
-    share = _share(names)
-    parts = ranks.on_every_rank(lambda: {name: checksum(folder / name) for name in share})
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    """Each rank reads some of the files, and all get the whole result."""
+    parts = ranks.on_every_rank(lambda: manifest.checksums(folder, _own_share(names)))
     return dict(sorted(item for part in parts for item in part.items()))

@@ -24,7 +24,7 @@ _PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 
 def start_ranks(share_gpu: bool) -> None:
     compat.skip_shared_memory_op()
-    # DeepSpeed leaves this to the engine, and the recipe's collectives come before that.
+    # DeepSpeed sets the device only in `initialize`, and our first collectives come earlier.
     accelerator = deepspeed.get_accelerator()
     accelerator.set_device(local_rank(needs_gpu=accelerator.device_name() != "cpu"))
     deepspeed.init_distributed("gloo" if share_gpu else None, verbose=False)
@@ -32,6 +32,7 @@ def start_ranks(share_gpu: bool) -> None:
 
 @contextlib.contextmanager
 def named_refusals() -> Iterator[None]:
+    """Turn what DeepSpeed raises for a bad config into a ConfigError."""
     try:
         yield
     except DSQuantError:
@@ -61,7 +62,7 @@ class DeepSpeedTrainer:
     }
 
     def __init__(self, model: torch.nn.Module, config: dict[str, Any]) -> None:
-        self._adapters_only = "lora" in config  # a resumed run loads the frozen weights anew
+        self._adapters_only = "lora" in config  # a resumed run reads the frozen weights again
         if (config.get("checkpoint") or {}).get("load_universal"):
             raise ConfigError(
                 "the recipe does not read universal checkpoints. Remove checkpoint.load_universal; "

@@ -1,7 +1,7 @@
 """The engine that the command line chooses. Each is imported only once it is chosen."""
 
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -16,35 +16,16 @@ from dsquant.weights.settings import WeightSettings
 _FROM_SCRATCH_LR, _FINE_TUNING_LR = 2e-3, 5e-5
 
 
-@dataclass(frozen=True)
-class Options:
-    """The command line; see `dsquant train --help`."""
-
-    deepspeed_config: Path | None
-    config: Path | None
-    model: str | None
-    data: Path | None
-    field: str
-    steps: int
-    output: Path | None
-    resume: bool
-    save_every: int
-    sequence_length: int
-    lr: float | None
-    bits: int | None
-    seed: int
-
-
 class Trainer(Protocol):
-    """An engine, as the recipe sees it. Every rank calls every method."""
+    """What the training loop needs from an engine. Every rank calls every method."""
 
-    SET_BY: ClassVar[dict[str, str]]  # the config's keys behind settings of other names
+    SET_BY: ClassVar[dict[str, str]]  # for errors: the config keys that decide a fixed setting
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
     device: torch.device
     micro_batch_size: int
     accumulation_steps: int
-    fixed_settings: dict[str, Any]  # which a resumed run must keep
+    fixed_settings: dict[str, Any]  # those that a resumed run must keep
 
     def step(self, loss_of: Callable[[int], torch.Tensor]) -> bool:
         """One optimizer step; `loss_of(n)` runs the forward pass of micro-batch n.
@@ -53,7 +34,7 @@ class Trainer(Protocol):
         """
 
     def local_weights(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """This rank's part of each trained parameter, where it lies."""
+        """This rank's shard of each trained parameter, without a copy."""
 
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         """Whole copies on the CPU, under their names in the model that the trainer was given."""
@@ -69,11 +50,11 @@ class Engine(NamedTuple):
     trainer: Callable[[torch.nn.Module], Trainer]
     lora: lora.LoraSettings | None
     weights: WeightSettings | None
-    # Under LoRA, once the ranks run: the frozen model's dtype, and where its parameters go.
+    # For LoRA, after start_ranks: the `dtype` and `place` to load the frozen model with.
     destination: Callable[[], tuple[torch.dtype, Place | None]]
 
 
-def choose(options: Options) -> Engine:
+def choose(options: Namespace) -> Engine:
     engine = _pytorch(options.config, options) if options.config else _deepspeed(options)
     if engine.weights and not engine.lora:
         raise ConfigError(
@@ -83,7 +64,7 @@ def choose(options: Options) -> Engine:
     return engine
 
 
-def _pytorch(path: Path, options: Options) -> Engine:
+def _pytorch(path: Path, options: Namespace) -> Engine:
     from dsquant.cli.train import fsdp_engine, fsdp_settings
 
     config = fsdp_settings.read_config(path, options.lr, options.bits)
@@ -97,7 +78,7 @@ def _pytorch(path: Path, options: Options) -> Engine:
     )
 
 
-def _deepspeed(options: Options) -> Engine:
+def _deepspeed(options: Namespace) -> Engine:
     require("deepspeed", "dsquant train without --config")
     from dsquant.cli.train import deepspeed_engine
     from dsquant.deepspeed.config import block, settings

@@ -20,7 +20,7 @@ from dsquant.cli.train.fsdp_settings import Settings
 from dsquant.errors import ConfigError
 from dsquant.fsdp.dtensors import local
 from dsquant.kernels.backends import fastest_device
-from dsquant.optim.build import registry as named
+from dsquant.optim.build import registry
 from dsquant.utils.ranks import local_rank
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "pure_bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,7 +54,7 @@ class FSDPTrainer:
     SET_BY: ClassVar = {"the batch size": "batch_size, or micro_batch_size and accumulation_steps"}
 
     def __init__(self, model: Module, blocks: Sequence[Module], config: Settings) -> None:
-        """Each of `blocks` is gathered on its own, and the rest of the model as one."""
+        """Each of `blocks` becomes an FSDP unit, and the rest of the model one more."""
         ranks, self.device = dist.get_world_size(), fastest_device()
         if self.device.type != "cpu":
             self.device = torch.device(self.device.type, torch.accelerator.current_device_index())
@@ -62,7 +62,7 @@ class FSDPTrainer:
         self.accumulation_steps = config.accumulation_on(ranks)
         self._config, self._replicas = config, _replicas(config, ranks)
         if config.precision == "pure_bf16":
-            for param in model.parameters():  # not the buffers: rotary positions need their bits
+            for param in model.parameters():  # not the buffers: rotary embeddings need float32
                 if param.requires_grad:
                     param.data = param.data.bfloat16()
         if config.strategy == "ddp":
@@ -72,7 +72,7 @@ class FSDPTrainer:
         else:
             self.model = _fsdp2(model, blocks, config, self.device, self._replicas)
         self._parameters = [param for param in self.model.parameters() if param.requires_grad]
-        self.optimizer: torch.optim.Optimizer = named.build(
+        self.optimizer: torch.optim.Optimizer = registry.build(
             config.optimizer, self._parameters, self.model
         )
         self.fixed_settings: dict[str, Any] = {
@@ -87,9 +87,9 @@ class FSDPTrainer:
     def step(self, loss_of: Callable[[int], torch.Tensor]) -> bool:
         progress, count = self._progress, self.accumulation_steps
         for micro_step in range(count):
-            # Under FSDP, putting off the reduction would keep whole gradients on every rank.
-            put_off = self._config.strategy == "ddp" and micro_step < count - 1
-            with self.model.no_sync() if put_off else contextlib.nullcontext():  # type: ignore[operator]
+            # Under FSDP, deferring the reduction would keep whole gradients on every rank.
+            defer = self._config.strategy == "ddp" and micro_step < count - 1
+            with self.model.no_sync() if defer else contextlib.nullcontext():  # type: ignore[operator]
                 (loss_of(micro_step) * (progress.loss_scale / count)).backward()
         if applied := self._unscale_and_clip():
             self.optimizer.step()
@@ -123,7 +123,7 @@ class FSDPTrainer:
 
     @torch.no_grad()
     def _unscale_and_clip(self) -> bool:
-        """False, on every rank alike, where the gradients' norm is not finite."""
+        """Return False, on every rank, if the gradients' norm is not finite."""
         limit, scale = self._config.gradient_clipping, self._progress.loss_scale
         scaling = self._config.precision == "fp16"
         if self._releases_gradients:  # the backward pass has made the update
@@ -196,7 +196,7 @@ def _fsdp1(
         model,
         auto_wrap_policy=fsdp.wrap.CustomPolicy(set(blocks).__contains__),
         mixed_precision=fsdp.MixedPrecision(dtype, reduce_dtype=torch.float32) if dtype else None,
-        # It pins the shards, which needs a GPU. Without one they are on the CPU as it is.
+        # Offload pins the shards, which needs a GPU. Without one they are on the CPU anyway.
         cpu_offload=fsdp.CPUOffload(config.cpu_offload and device.type != "cpu"),
         use_orig_params=config.use_orig_params,
         device_id=device,

@@ -1,6 +1,5 @@
 """The training recipe's YAML config."""
 
-import copy
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -26,7 +25,7 @@ class Settings(pydantic.BaseModel):
     cpu_offload: bool = False
     shard_size: config.Steps | None = None
     use_orig_params: bool = True
-    lora: dict[str, Any] | None = None  # which the recipe reads
+    lora: dict[str, Any] | None = None  # validated by hf.lora
     weights: WeightSettings | None = None
 
     @pydantic.model_validator(mode="after")
@@ -72,18 +71,18 @@ class Settings(pydantic.BaseModel):
 
 
 def read_config(path: Path, lr: float | None = None, bits: int | None = None) -> Settings:
-    """The file with the command line's settings, checked as far as it can be without a model."""
+    """Read the file, and check all that needs no model. `lr` and `bits` override its values."""
     values = config.read_config(path, yaml_by_default=True)
     if "zero_optimization" in values:
         raise ConfigError(f"{path} is a DeepSpeed config; pass it as --deepspeed_config")
     if "distributed_type" in values:
         raise ConfigError(f"{path} is a config of `accelerate launch`, not of dsquant train")
-    if values.get("lora", {}) is None:  # or every weight would be trained, without a word
+    if values.get("lora", {}) is None:  # None would silently train every weight
         raise ConfigError(f"{path}: lora is empty. Give its settings, or {{}} for the defaults.")
     if "weights" in values:
         values["weights"] = read_weight_settings(values["weights"], f"{path}: weights")
     settings = config.parse(Settings, values, str(path))
-    block = copy.deepcopy(settings.optimizer)
+    block = dict(settings.optimizer)
     try:
         for key in block:
             config.refuse_near_miss(key, ("type", "params"), "optimizer")

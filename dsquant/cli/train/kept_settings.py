@@ -1,7 +1,7 @@
 """The keys of a DeepSpeed config that the recipe cannot change on a resume.
 
-A checkpoint brings back the learning rate, the scheduler's position and the loss scaler, which
-would overrule an edit or make the rate jump. It also holds its config, which is compared here.
+A checkpoint restores the learning rate, the scheduler's position and the loss scaler. An edit to
+them would be ignored or make the rate jump, so the config is compared with the checkpoint's.
 """
 
 import inspect
@@ -34,7 +34,7 @@ def require_kept(saved: Mapping[str, Any], config: Mapping[str, Any], folder: Pa
 
 
 def _kept(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With defaults filled in, so that writing one out is no change."""
+    """Defaults are filled in, so that spelling one out does not count as a change."""
     scheduler = config.get("scheduler") or {}
     kept = {"scheduler.type": (name := scheduler.get("type"))}
     if name:

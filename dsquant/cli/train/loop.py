@@ -5,6 +5,7 @@ import functools
 import math
 import re
 import time
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,8 @@ from tqdm import tqdm
 from dsquant import kernels, memory_report
 from dsquant.cli import data, ranks
 from dsquant.cli.train import checkpoints, engines, frozen
-from dsquant.cli.train.engines import Options, Trainer
 from dsquant.cli.train.run_folder import RunFolder
-from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.errors import ConfigError, DSQuantError
 from dsquant.fsdp.dtensors import local
 from dsquant.hf import lora, models
 from dsquant.kernels.noise import digest
@@ -27,7 +27,7 @@ from dsquant.optim.memory import format_bytes
 _ADAPTER = "adapter"
 
 
-def run(options: Options) -> None:
+def run(options: Namespace) -> None:
     if options.resume and options.output is None:
         raise ConfigError("--resume needs the --output folder of the run")
     engine = engines.choose(options)
@@ -41,35 +41,7 @@ def run(options: Options) -> None:
     with contextlib.ExitStack() as held:
         folder = ranks.on_first_rank(lambda: RunFolder.claim(options.output, options.resume, held))
         ranks.require_shared(folder.path)
-        _set_up(options, engine, documents, folder).train()
-
-
-def _set_up(
-    options: Options, engine: engines.Engine, documents: list[str], folder: RunFolder
-) -> "Run":
-    torch.manual_seed(options.seed)
-    length = options.sequence_length
-    engine = _with_defaults_stated(engine, folder if options.resume else None)
-    base = frozen.Base(engine) if engine.lora else None
-    if base:
-        model = base.with_adapters(options.model, length)
-    elif options.model:
-        model = models.pretrained(options.model, length)
-    else:
-        model = models.small_llama(length)
-    corpus = data.Corpus(model.tokenize(documents), length, options.seed)
-    named = model.module.named_parameters()
-    shapes = {name: list(param.shape) for name, param in named if param.requires_grad or not base}
-    parameters = sum(map(math.prod, shapes.values()))
-    _say(
-        f"Training {'adapters for ' if base else ''}{options.model or 'a small Llama'} "
-        f"({parameters:,} parameters) on "
-        f"{options.data or 'the Python language reference'}, with {dist.get_world_size()} rank(s)"
-    )
-    trainer = engine.trainer(model.module)
-    settings = _fixed_settings(options, trainer, corpus) | (base.fixed_settings() if base else {})
-    identity = checkpoints.Identity(engine.name, shapes, settings)
-    return Run(options, trainer, corpus, folder, identity, model.module if base else None)
+        _Run(options, engine, documents, folder).train()
 
 
 def _with_defaults_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
@@ -83,27 +55,15 @@ def _with_defaults_stated(engine: engines.Engine, resumed: RunFolder | None) -> 
     return engine._replace(weights=weights.model_copy(update=stated))
 
 
-def _batch_size(trainer: Trainer) -> int:
-    return trainer.micro_batch_size * trainer.accumulation_steps * dist.get_world_size()
-
-
-def _fixed_settings(options: Options, trainer: Trainer, corpus: data.Corpus) -> dict[str, Any]:
-    # A checkpoint brings the optimizer's settings back, and would overrule an edited config.
-    optimizer = {f"optimizer.params.{k}": v for k, v in trainer.optimizer.defaults.items()}
-    optimizer.pop("optimizer.params.bits", None)
-    if isinstance(trainer.optimizer, QuantizedOptimizer):
-        optimizer.setdefault("optimizer.params.master_bits", 16)
-        optimizer.setdefault("optimizer.params.amsgrad", False)
-        optimizer["optimizer.params.min_8bit_size"] = trainer.optimizer.options.min_8bit_size
-    return {
-        "--sequence-length": options.sequence_length,
-        "--seed": options.seed,
-        "the tokens": corpus.fingerprint,
-        "the batch size": _batch_size(trainer),
-        **trainer.fixed_settings,
-        "optimizer.type": _update_rule(trainer.optimizer),
-        **optimizer,
-    }
+def _optimizer_settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """A resume must keep these, since the checkpoint would override an edited config."""
+    params = {key: value for key, value in optimizer.defaults.items() if key != "bits"}
+    if isinstance(optimizer, QuantizedOptimizer):
+        params.setdefault("master_bits", 16)
+        params.setdefault("amsgrad", False)
+        params["min_8bit_size"] = optimizer.options.min_8bit_size
+    settings = {f"optimizer.params.{key}": value for key, value in params.items()}
+    return {"optimizer.type": _update_rule(optimizer), **settings}
 
 
 def _update_rule(optimizer: torch.optim.Optimizer) -> str:
@@ -115,25 +75,48 @@ def _update_rule(optimizer: torch.optim.Optimizer) -> str:
     return "AdamW" if getattr(optimizer, "adam_w_mode", is_decoupled) else "Adam"
 
 
-def _say(message: str) -> None:
+def _print_once(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, flush=True)
 
 
-class Run:
+class _Run:
     def __init__(
-        self,
-        options: Options,
-        trainer: Trainer,
-        corpus: data.Corpus,
-        folder: RunFolder,
-        identity: checkpoints.Identity,
-        adapted: torch.nn.Module | None,
+        self, options: Namespace, engine: engines.Engine, documents: list[str], folder: RunFolder
     ) -> None:
-        """`adapted` is peft's model, under LoRA."""
-        self.options, self.trainer, self.corpus, self.folder = options, trainer, corpus, folder
+        self.options, self.folder = options, folder
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-        self.batch_size, self.identity, self.adapted = _batch_size(trainer), identity, adapted
+        torch.manual_seed(options.seed)
+        length = options.sequence_length
+        engine = _with_defaults_stated(engine, folder if options.resume else None)
+        base = frozen.Base(engine) if engine.lora else None
+        if base:
+            model = base.with_adapters(options.model, length)
+        elif options.model:
+            model = models.pretrained(options.model, length)
+        else:
+            model = models.small_llama(length)
+        self.peft_model = model.module if base else None
+        self.corpus = data.Corpus(model.tokenize(documents), length, options.seed)
+        named = model.module.named_parameters()
+        shapes = {name: list(p.shape) for name, p in named if p.requires_grad or not base}
+        _print_once(
+            f"Training {'adapters for ' if base else ''}{options.model or 'a small Llama'} "
+            f"({sum(map(math.prod, shapes.values())):,} parameters) on "
+            f"{options.data or 'the Python language reference'}, with {self.ranks} rank(s)"
+        )
+        self.trainer = trainer = engine.trainer(model.module)
+        self.batch_size = trainer.micro_batch_size * trainer.accumulation_steps * self.ranks
+        settings = {
+            "--sequence-length": length,
+            "--seed": options.seed,
+            "the tokens": self.corpus.fingerprint,
+            "the batch size": self.batch_size,
+            **trainer.fixed_settings,
+            **_optimizer_settings(trainer.optimizer),
+            **(base.fixed_settings() if base else {}),
+        }
+        self.identity = checkpoints.RunIdentity(engine.name, shapes, settings)
 
     def train(self) -> None:
         options = self.options
@@ -160,7 +143,7 @@ class Run:
             record["seconds"] = round(seconds[-1], 4)
             if not applied:
                 record["skipped"] = True
-                _say(f"Step {step} was skipped: its gradients are not finite")
+                _print_once(f"Step {step} was skipped: its gradients are not finite")
             ranks.on_first_rank(functools.partial(self.folder.log, record))
             if step % options.save_every == 0 or step == options.steps:
                 if name := self._first_not_finite():
@@ -169,13 +152,13 @@ class Run:
                         "checkpoints are unchanged; try a lower --lr."
                     )
                 checkpoints.save(self.folder, step, self.identity, self._save)
-        if self.adapted is not None:
+        if self.peft_model is not None:
             ranks.on_first_rank(lambda: self.folder.copy_from_newest(_ADAPTER))
         timed = seconds[1:] or seconds  # the first step compiles
         self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
 
     def _first_not_finite(self) -> str | None:
-        """The name of such a weight, on whichever rank it is."""
+        """The name of a weight that is NaN or infinite on any rank."""
 
         def search() -> str | None:
             for name, weight in self.trainer.local_weights():
@@ -187,10 +170,10 @@ class Run:
 
     def _save(self, folder: Path) -> None:
         self.trainer.save(folder)
-        if self.adapted is not None:
+        if self.peft_model is not None:
             weights = self.trainer.trainable_weights()
             ranks.on_first_rank(
-                lambda: lora.save_adapters(self.adapted, weights, folder / _ADAPTER)
+                lambda: lora.save_adapters(self.peft_model, weights, folder / _ADAPTER)
             )
 
     def _step(self, step: int) -> tuple[float, bool]:
@@ -229,12 +212,9 @@ class Run:
             )
         ranks.on_every_rank(lambda: self.trainer.load(checkpoint))
         if name := self._first_not_finite():
-            raise CheckpointError(
-                f"{name} is not finite in {checkpoint}. To resume from an earlier checkpoint, "
-                "move that one away."
-            )
+            raise checkpoints.damaged(f"{name} is not finite in {checkpoint}", checkpoint)
         ranks.on_first_rank(lambda: self.folder.forget_metrics_after(step))
-        _say(f"Resumed from {checkpoint}")
+        _print_once(f"Resumed from {checkpoint}")
         return step
 
     def _report(self, loss_before: float, tokens_per_second: float) -> None:
@@ -259,12 +239,12 @@ class Run:
             "backend": backend,
         }
         ranks.on_first_rank(lambda: self.folder.write_summary(summary))
-        _say(
+        _print_once(
             f"Held-out loss    {loss:.4f} (was {loss_before:.4f})\n"
             f"Throughput       {tokens_per_second:,.0f} tokens per second\n"
             f"Optimizer state  {format_bytes(state)} on all ranks\n"
             f"Memory saved     {format_bytes(float32 - state)} of fp32's {format_bytes(float32)}\n"
             f"Output           {self.folder.path}"
         )
-        if self.adapted is not None:
-            _say(f"Adapters         {self.folder.path / _ADAPTER}")
+        if self.peft_model is not None:
+            _print_once(f"Adapters         {self.folder.path / _ADAPTER}")

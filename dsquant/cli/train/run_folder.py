@@ -1,4 +1,4 @@
-"""A run's output folder: metrics.jsonl, summary.json and checkpoints/step-N. Rank 0 keeps it."""
+"""A run's output folder: metrics.jsonl, summary.json and checkpoints/step-N. Rank 0 writes it."""
 
 import contextlib
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
-from dsquant.utils.files import atomically, sync, write_text
+from dsquant.utils.files import atomically, commit, sync, write_text
 from dsquant.utils.locking import locked
 
 
@@ -21,11 +21,10 @@ class RunFolder:
 
     @classmethod
     def claim(cls, path: Path | None, resume: bool, held: contextlib.ExitStack) -> "RunFolder":
-        """Locked until `held` closes. Unless resuming, never a folder that holds another run."""
+        """Lock the folder until `held` closes. Unless resuming, it must not hold a run."""
         folder = cls(path or _new_folder())
         if resume and not folder.path.is_dir():
-            folder.newest_checkpoint()  # which says that there is none
-        folder.path.mkdir(parents=True, exist_ok=True)
+            folder.newest_checkpoint()  # raises
         held.enter_context(locked(folder.path))
         if resume:
             return folder
@@ -47,7 +46,7 @@ class RunFolder:
         write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
 
     def begin_checkpoint(self, step: int) -> Path:
-        """Where the ranks write. No resume looks there."""
+        """Make the folder that the ranks write into. A resume ignores it."""
         for leftover in self._checkpoints.glob("partial-*"):
             shutil.rmtree(leftover)
         partial = self._checkpoints / f"partial-{step}"
@@ -55,11 +54,9 @@ class RunFolder:
         return partial
 
     def commit_checkpoint(self, partial: Path, step: int) -> None:
-        """Once all its files are on disk: one rename makes the checkpoint complete."""
         sync(self._metrics)
-        sync(partial)
-        complete = partial.rename(self._checkpoints / f"step-{step}")
-        write_text(self._checkpoints / "latest", complete.name)  # for zero_to_fp32.py
+        commit(partial, self._checkpoints / f"step-{step}")
+        write_text(self._checkpoints / "latest", f"step-{step}")  # for zero_to_fp32.py
 
     def newest_checkpoint(self) -> tuple[Path, int]:
         if not (complete := self._complete()):
@@ -70,14 +67,14 @@ class RunFolder:
         return complete[max(complete)], max(complete)
 
     def copy_from_newest(self, name: str) -> None:
-        """Put a folder of the newest checkpoint where it is easy to find, file by whole file."""
+        """Copy a subfolder of the newest checkpoint to the top of the run's folder."""
         (self.path / name).mkdir(exist_ok=True)
         for file in (self.newest_checkpoint()[0] / name).iterdir():
             with atomically(self.path / name / file.name) as draft:
                 shutil.copyfile(file, draft)
 
     def forget_metrics_after(self, step: int) -> None:
-        """Those steps will run again. A kill may also have left half a line."""
+        """Drop the steps that will run again, and any half line that a killed job left."""
         text = self._metrics.read_text("utf-8", "replace") if self._metrics.exists() else ""
         kept = []
         for number, line in enumerate(text.split("\n")[:-1], 1):
@@ -98,7 +95,7 @@ class RunFolder:
 
 
 def _new_folder() -> Path:
-    """Of two jobs that start together, only one can make a folder."""
+    """mkdir is atomic, so two jobs that start together get different folders."""
     paths = (Path("runs", f"train-{number}") for number in itertools.count(1))
     Path("runs").mkdir(exist_ok=True)
     while True:

@@ -4,7 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 from dsquant.checkpoint import dcp_files, torch_files
+from dsquant.cli import ranks
 from dsquant.errors import CheckpointError, DSQuantError
 
 
@@ -24,17 +25,17 @@ def save(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     counters: dict[str, Any],
-    trainable_only: bool = False,
+    trainable_only: bool,
 ) -> None:
     has_stepped = bool(optimizer.state)
     weights, moments = get_state_dict(model, optimizer)
     weights = trainable(model, weights) if trainable_only else weights
-    if not has_stepped:  # get_state_dict took a step of its own to make some state
+    if not has_stepped:  # get_state_dict has taken a dummy step to create the state
         optimizer.state.clear()
         moments["state"] = {}
     with _named_failures(f"cannot save {folder}"):
         state = {"model": weights, "optimizer": moments, "counters": counters}
-        # By default, what all ranks share is spread over all files, and each must open them all.
+        # By default, replicated entries are spread over all files, which every rank then opens.
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         dcp.save(state, storage_writer=_Writer(folder), planner=planner)
 
@@ -44,11 +45,16 @@ def load(
     model: torch.nn.Module,
     optimizer: torch.optim.Optimizer,
     counters: dict[str, Any],
-    trainable_only: bool = False,
+    trainable_only: bool,
 ) -> dict[str, Any]:
     """Load in place, running no code from the files, and give the saved values of `counters`."""
-    metadata = _metadata(folder)
-    with _saved_bits(folder, metadata, optimizer):
+    metadata, saved_bits = ranks.on_first_rank(lambda: _read_metadata(folder, optimizer))
+    # DCP needs a template with the saved bits. set_state_dict then converts to the optimizer's.
+    with contextlib.ExitStack() as restore:
+        for number, bits in saved_bits.items():
+            group = optimizer.param_groups[number]
+            restore.callback(group.update, bits=group["bits"])
+            group["bits"] = bits
         weights, moments = get_state_dict(model, optimizer)
     weights = trainable(model, weights) if trainable_only else weights
     # A parameter that has had no gradient was saved without state.
@@ -71,57 +77,28 @@ def load(
     return dict(state["counters"])
 
 
-def _metadata(folder: Path) -> dcp.Metadata:
-    """Reading it looks at every file, so one rank does that for all."""
-    found: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            found = [dcp_files.Reader(folder).metadata]
-        except DSQuantError as error:
-            found = [error]
-    dist.broadcast_object_list(found)
-    if isinstance(found[0], DSQuantError):
-        raise found[0]
-    return cast(dcp.Metadata, found[0])
-
-
-@contextlib.contextmanager
-def _saved_bits(
-    folder: Path, metadata: dcp.Metadata, optimizer: torch.optim.Optimizer
-) -> Iterator[None]:
-    """DCP reads into state of the saved form. The optimizer then converts that to its own bits."""
-    groups = {f"optimizer.param_groups.{n}.bits": g for n, g in enumerate(optimizer.param_groups)}
-    own = {key: g["bits"] for key, g in groups.items() if key in metadata.state_dict_metadata}
-    saved = dict(own)
-    with _named_failures(f"cannot load {folder}"):
-        dcp.load(saved, storage_reader=_Reader(folder, metadata), planner=_Planner())
-    try:
-        for key, bits in saved.items():
-            groups[key]["bits"] = bits
-        yield
-    finally:
-        for key, bits in own.items():
-            groups[key]["bits"] = bits
+def _read_metadata(
+    folder: Path, optimizer: torch.optim.Optimizer
+) -> tuple[dcp.Metadata, dict[int, int]]:
+    """The metadata, and each group's saved bits. This stats every file, so one rank does it."""
+    reader = dcp_files.Reader(folder)
+    keys = (f"optimizer.param_groups.{n}.bits" for n in range(len(optimizer.param_groups)))
+    bits = {number: reader.read(key) for number, key in enumerate(keys) if key in reader.entries}
+    return reader.metadata, bits
 
 
 class _Writer(dcp.FileSystemWriter):
-    """torch.save hides a failed write's cause behind "unexpected pos"."""
-
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return super().write_data(*args, **kwargs)
-        except (RuntimeError, OSError) as error:
-            cause: BaseException | None = error
-            while cause and not isinstance(cause, OSError):
-                cause = cause.__context__
-            if not isinstance(cause, OSError):
-                raise
+            with torch_files.write_errors_shown():
+                return super().write_data(*args, **kwargs)
+        except OSError as error:
             name = f"__{dist.get_rank()}_0.distcp"
-            raise CheckpointError(f"cannot write {name}: {cause.strerror}") from error
+            raise CheckpointError(f"cannot write {name}: {error.strerror}") from error
 
 
 class _Reader(dcp.FileSystemReader):
-    """DCP's own unpickles whatever the metadata holds. Its reading of tensors is safe."""
+    """Uses metadata that was read safely. DCP's own reader would unpickle anything in it."""
 
     def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
         super().__init__(folder)
@@ -132,7 +109,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _Planner(dcp.DefaultLoadPlanner):
-    """DCP's own unpickles each entry that is not a tensor, so it gets one that we pickled."""
+    """Loads non-tensor entries safely and pickles them again, as DCP would unpickle anything."""
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
         plain = io.BytesIO()
@@ -142,7 +119,7 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 
 def _require_same_entries(state: dict[str, Any], metadata: dcp.Metadata, folder: Path) -> None:
-    """DCP would pass over what the checkpoint has and `state` lacks."""
+    """DCP would silently skip entries that the checkpoint has and `state` lacks."""
     planner = dcp.DefaultLoadPlanner()
     planner.set_up_planner(state, metadata)
     ours = {key: _shape(value) for key, value in planner.state_dict.items()}
@@ -164,7 +141,7 @@ def _shape(entry: Any) -> str:
 
 @contextlib.contextmanager
 def _named_failures(what: str) -> Iterator[None]:
-    """DCP tells every rank of a failure on any."""
+    """Turn DCP's exception, which holds every rank's failure, into one plain error."""
     try:
         yield
     except dcp.CheckpointException as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dsquant.checkpoint.convert import building, optimizers
+from dsquant.checkpoint.convert import large_files, optimizers
 from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
 from dsquant.checkpoint.convert.optimizers import Group
 from dsquant.checkpoint.convert.zero import optimizer_files, universal
@@ -30,7 +30,7 @@ def plan(folder: Path, options: ConvertOptions) -> Plan:
     world_size = 1 if options.universal else options.world_size or model.scheme.world_size
     scheme = Scheme.of(config, world_size, model.dtype)
     flats = scheme.flats(source.shapes)
-    files = model.converted(scheme, config, flats, lambda name: source.runs(name, WEIGHTS))
+    files = model.converted(scheme, config, flats, lambda name: source.segments(name, WEIGHTS))
     if options.universal:
         files |= universal.files(source, groups, scheme, flats)
         after = f"universal, for stage {3 if scheme.stage == 3 else '1 or 2'}"
@@ -42,7 +42,7 @@ def plan(folder: Path, options: ConvertOptions) -> Plan:
             )
         files |= optimizer_files.files(source, groups, scheme, config, flats)
         after = str(scheme)
-    return building.plan(
+    return large_files.plan(
         files,
         f"{source.description}, {optimizers.describe(source.groups, source.kind)}",
         f"{after}, {optimizers.describe(groups, source.kind)}"
@@ -80,7 +80,7 @@ def _groups(source: Saved, options: ConvertOptions) -> list[Group]:
 
 
 def _notes(source: Saved, groups: list[Group], options: ConvertOptions) -> Iterator[str]:
-    """What the output holds, and a job could still lose as it loads."""
+    """Warnings about what a job could lose as it loads the output."""
     if any(map(source.correction_dtype, source.groups)) and (
         options.universal or not optimizers.is_ours(groups[0])
     ):

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from dsquant.checkpoint import torch_files
-from dsquant.checkpoint.convert import runs
-from dsquant.checkpoint.convert.building import Allocate, Build
-from dsquant.checkpoint.convert.runs import Run, Vector
+from dsquant.checkpoint.convert import segments
+from dsquant.checkpoint.convert.large_files import Allocate, Build
+from dsquant.checkpoint.convert.segments import Segment, Vector
 from dsquant.checkpoint.convert.zero.partitioning import Flat, Scheme, Shapes, share
 from dsquant.deepspeed import internals
 from dsquant.deepspeed.checkpoints import stamps
@@ -22,7 +22,7 @@ from dsquant.errors import CheckpointError, UnsupportedError
 _WHOLE = "mp_rank_00_model_states.pt"
 _PARTITIONED = "zero_pp_rank_{}_mp_rank_00_model_states.pt"
 _NEEDED = ("module", "param_shapes", "buffer_names", "dp_world_size", "ds_config", "global_steps")
-# Files that only set-ups write whose partitions follow other rules.
+# These files show a set-up that partitions by other rules.
 _FOREIGN = {
     "*expert_*": "mixtures of experts",
     "expp_rank_*": "mixtures of experts",
@@ -66,7 +66,7 @@ class ModelFiles:
             raise UnsupportedError(f"{self.paths[0]}: model parallelism is not converted")
         self.states = [first]
         self._save_id = stamps.of(first).get("id")
-        first.pop(stamps.KEY, None)  # the converted files are of no save
+        first.pop(stamps.KEY, None)  # converted files carry no save id
         for rank in range(1, first["dp_world_size"] if self.partitioned else 1):
             self.paths.append(folder / _PARTITIONED.format(rank))
             self.states.append(load(self.paths[-1], _NEEDED))
@@ -89,14 +89,14 @@ class ModelFiles:
             if alias in first["module"] and (self.partitioned or first["module"][alias].numel())
         }
         # Below stage 3 a packed FPQuantLinear has these keys in place of its weight's.
-        self._apart = {
+        self._fp_quant_keys = {
             name: [f"{stem}qweight", f"{stem}scales"]
             for name in first.get(frozen.KEY, ())
             if f"{(stem := name.removesuffix('weight'))}qweight" in first["module"]
         }
         self._frozen = self._frozen_shapes()
-        self.has_frozen = bool(self._frozen or self._apart)
-        self._frozen_runs = {name: self._frozen_parts(name) for name in self._frozen}
+        self.has_frozen = bool(self._frozen or self._fp_quant_keys)
+        self._frozen_segments = {name: self._frozen_parts(name) for name in self._frozen}
 
     def require_same_save(self, path: Path, content: dict[str, Any], rank: int) -> None:
         stamp = stamps.of(content)
@@ -117,7 +117,7 @@ class ModelFiles:
     def _frozen_shapes(self) -> Shapes:
         if self.scheme.stage > 1:
             return dict(self.first.get("frozen_param_shapes") or {})
-        if self._apart:  # DeepSpeed takes a list of all or of none, and then reads the module's
+        if self._fp_quant_keys:  # a partial list is no use; without one DeepSpeed reads `module`
             return {}
         others = {*self.trained, *self._ties, *self.first["buffer_names"]}
         return {  # stage 1 does not list them
@@ -126,7 +126,7 @@ class ModelFiles:
             if name not in others and torch.is_tensor(value) and not name.endswith("_extra_state")
         }
 
-    def _frozen_parts(self, name: str) -> list[Run]:
+    def _frozen_parts(self, name: str) -> list[Segment]:
         numel = self._frozen[name].numel()
         size, found = share(numel, len(self.states)), []
         for rank, (path, state) in enumerate(zip(self.paths, self.states, strict=True)):
@@ -134,7 +134,7 @@ class ModelFiles:
             if part is None or part.numel() != size:
                 raise CheckpointError(f"{path} lacks its {size} elements of the frozen {name}")
             vector = Vector(part.reshape(-1), f"{name} in {path}")
-            found.append(Run(rank * size, max(min(size, numel - rank * size), 0), vector, 0))
+            found.append(Segment(rank * size, max(min(size, numel - rank * size), 0), vector, 0))
         return found
 
     def _frozen_dtype(self, name: str) -> torch.dtype:
@@ -147,16 +147,16 @@ class ModelFiles:
         scheme: Scheme,
         config: Mapping[str, Any],
         flats: Sequence[Flat],
-        weights: Callable[[str], Sequence[Run]],
+        weights: Callable[[str], Sequence[Segment]],
     ) -> dict[str, Build]:
         """The files for `scheme`. `weights` gives a trained parameter's master copy."""
         if self.partitioned != (scheme.stage == 3):
-            for name in self._apart.keys() - self._frozen.keys():
+            for name in self._fp_quant_keys.keys() - self._frozen.keys():
                 raise UnsupportedError(
                     f"{self.paths[0]} lacks the flat form of FP-Quant's {name}, which stage 3 "
                     "needs. Stage 2 saves it, without exclude_frozen_parameters."
                 )
-            held = self.first["module"].keys() | self._apart.keys()
+            held = self.first["module"].keys() | self._fp_quant_keys.keys()
             for name in (self.trained.keys() | self._frozen.keys()) - held:
                 raise UnsupportedError(
                     f"{self.paths[0]}: the model's state dict does not hold {name} under that "
@@ -176,15 +176,18 @@ class ModelFiles:
         }
 
     def _whole(
-        self, changes: dict[str, Any], weights: Callable[[str], Sequence[Run]], allocate: Allocate
+        self,
+        changes: dict[str, Any],
+        weights: Callable[[str], Sequence[Segment]],
+        allocate: Allocate,
     ) -> dict[str, Any]:
-        module = copy.copy(self.first["module"])  # which keeps the modules' versions
+        module = copy.copy(self.first["module"])  # a plain dict would lose `_metadata`
         if self.partitioned:
             for name, shape in self.trained.items():
-                module[name] = runs.gather(weights(name), shape, self.dtype, allocate)
+                module[name] = segments.gather(weights(name), shape, self.dtype, allocate)
             for name, shape in self._frozen.items():
-                parts = self._frozen_runs[name]
-                module[name] = runs.gather(parts, shape, self._frozen_dtype(name), allocate)
+                parts = self._frozen_segments[name]
+                module[name] = segments.gather(parts, shape, self._frozen_dtype(name), allocate)
             for alias, name in self._ties.items():
                 if name in module:
                     module[alias] = module[name]
@@ -197,18 +200,18 @@ class ModelFiles:
     def _part(
         self, changes: dict[str, Any], rank: int, world_size: int, allocate: Allocate
     ) -> dict[str, Any]:
-        # Buffers and client state may differ by rank, and belong to it while the ranks stay.
+        # Buffers and client state may differ by rank. At the same world size each keeps its own.
         state = self.states[rank] if len(self.states) == world_size else self.first
         module = copy.copy(state["module"])
         for name in module.keys() & {*self.trained, *self._frozen, *self._ties}:
             module[name] = torch.empty(0, dtype=module[name].dtype)
-        for name, keys in self._apart.items():
+        for name, keys in self._fp_quant_keys.items():
             module[name] = torch.empty(0, dtype=self.dtype)
             for key in keys:
                 del module[key]
         values = {}
         for name, shape in self._frozen.items():
             size = share(shape.numel(), world_size)
-            parts = list(runs.cut(self._frozen_runs[name], rank * size, size))
-            values[name] = runs.gather(parts, (size,), self._frozen_dtype(name), allocate)
+            parts = list(segments.cut(self._frozen_segments[name], rank * size, size))
+            values[name] = segments.gather(parts, (size,), self._frozen_dtype(name), allocate)
         return {**state, **changes, "module": module, "frozen_param_fragments": values or None}

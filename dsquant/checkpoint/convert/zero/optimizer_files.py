@@ -9,10 +9,10 @@ from typing import Any
 import deepspeed
 import torch
 
-from dsquant.checkpoint.convert import optimizers, runs
-from dsquant.checkpoint.convert.building import Allocate, Build
+from dsquant.checkpoint.convert import optimizers, segments
+from dsquant.checkpoint.convert.large_files import Allocate, Build
 from dsquant.checkpoint.convert.optimizers import Group, Kind
-from dsquant.checkpoint.convert.runs import Run, Vector
+from dsquant.checkpoint.convert.segments import Segment, Vector
 from dsquant.checkpoint.convert.zero import model_files, saved
 from dsquant.checkpoint.convert.zero.model_files import ModelFiles, require
 from dsquant.checkpoint.convert.zero.partitioning import Flat, Scheme
@@ -31,7 +31,7 @@ _PADDINGS = "param_alignment_paddings"
 
 
 def _keys(stage: int) -> tuple[str, str]:
-    """Those of the optimizer's state dict and of the master weights."""
+    """The keys of the optimizer's state dict and of the master weights."""
     if stage == 3:
         return "optimizer_state_dict", "fp32_flat_groups"
     return "base_optimizer_state", "single_partition_of_fp32_groups"
@@ -48,7 +48,7 @@ def read(folder: Path, model: ModelFiles) -> Saved:
     kind = optimizers.kind_of(groups, str(paths[0]))
     flats = _saved_flats(model, ranks[0], groups, str(paths[0]))
 
-    found: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    found: dict[tuple[str, str], list[Segment]] = defaultdict(list)
     steps = saved.Steps()
     for rank, (path, content) in enumerate(zip(paths, ranks, strict=True)):
         optimizer, weights = content[optimizer_key], content[masters_key]
@@ -71,7 +71,7 @@ def read(folder: Path, model: ModelFiles) -> Saved:
             steps.note(flat.group, step, where)
             for name, start, length, offset in flat.pieces(rank):
                 for part, vector in vectors.items():
-                    found[name, part].append(Run(start, length, vector, offset))
+                    found[name, part].append(Segment(start, length, vector, offset))
     if scheme.stage < 3:
         _require_same_weights(model, {name: found[name, WEIGHTS][0] for name in model.trained})
     for rank, (path, content) in enumerate(zip(paths, contents, strict=True)):
@@ -86,17 +86,17 @@ def read(folder: Path, model: ModelFiles) -> Saved:
         kind=kind,
         master_dtype=ranks[0][masters_key][0].dtype,
         engine_state=saved.engine_state(ranks[0]),
-        runs=lambda name, part: found[name, part],
+        segments=lambda name, part: found[name, part],
     )
 
 
-def _require_same_weights(model: ModelFiles, first_runs: dict[str, Run]) -> None:
-    """A few may differ, since scripts clamp some weights after the step."""
+def _require_same_weights(model: ModelFiles, first_segments: dict[str, Segment]) -> None:
+    """Compare the weights with their masters. A few may differ, as scripts clamp some."""
     module, differing = model.first["module"], []
-    for name in first_runs.keys() & module.keys():
-        run, weights = first_runs[name], module[name].reshape(-1)
-        exact = run.vector.read(run.offset, min(run.length, _SAMPLE)).float()
-        # A weight with a correction rounds ties otherwise than a cast does.
+    for name in first_segments.keys() & module.keys():
+        segment, weights = first_segments[name], module[name].reshape(-1)
+        exact = segment.vector.read(segment.offset, min(segment.length, _SAMPLE)).float()
+        # A weight with a correction may round a tie the other way than a cast.
         gap, least = ((exact - w).abs() for w in (weights[: len(exact)], exact.to(weights.dtype)))
         differing.append(not gap.allclose(least, 0, 0, equal_nan=True))
     if 2 * sum(differing) > len(differing):
@@ -121,7 +121,7 @@ def _zero_state(path: Path, whole: Any, scheme: Scheme) -> Any:
 
 
 def _saved_flats(model: ModelFiles, content: Any, groups: list[Group], where: str) -> list[Flat]:
-    """From the shapes and not from param_slice_mappings, which ignore round_robin_gradients."""
+    """Derived from the shapes, since param_slice_mappings ignore round_robin_gradients."""
     scheme, flats = model.scheme, []
     for number, group in enumerate(saved.owners(model, groups, where)):
         shapes = model.first["param_shapes"][number]
@@ -182,7 +182,7 @@ def listed(groups: list[Group], flats: Sequence[Flat], keys: Sequence[Any]) -> l
 
 
 def common_state(source: Saved, scheme: Scheme) -> dict[str, Any]:
-    """What every flavour of ZeRO reads, whichever of them saved the source."""
+    """The keys that any ZeRO optimizer reads, with defaults for those that the source lacks."""
     unscaled = {"loss_scaler": internals.no_loss_scaling(), "dynamic_loss_scale": False}
     versions = {"zero_stage": scheme.stage, "ds_version": deepspeed.__version__}
     return {**unscaled, "overflow": False, **source.engine_state, **versions}
@@ -206,7 +206,9 @@ def _rank_file(
     weights, states = [], {}
     for key, flat in zip(keys, flats, strict=True):
         shape = (flat.saved_size(rank),)
-        weights.append(runs.gather(_partition(source, flat, rank, part), shape, dtype, allocate))
+        weights.append(
+            segments.gather(_partition(source, flat, rank, part), shape, dtype, allocate)
+        )
         if source.steps[flat.group] is not None:
             states[key] = _state(source, flat, rank, groups[flat.group], allocate)
     optimizer_key, masters_key = _keys(scheme.stage)
@@ -231,16 +233,16 @@ def _rank_file(
     }
 
 
-def _partition(source: Saved, flat: Flat, rank: int, part: str) -> list[Run]:
+def _partition(source: Saved, flat: Flat, rank: int, part: str) -> list[Segment]:
     return [
-        run
+        segment
         for name, start, length, offset in flat.pieces(rank)
-        for run in runs.cut(source.runs(name, part), start, length, offset)
+        for segment in segments.cut(source.segments(name, part), start, length, offset)
     ]
 
 
 def _state(source: Saved, flat: Flat, rank: int, group: Group, allocate: Allocate) -> Any:
-    """Without a noise key, so that loading gives the partition the one of its new position."""
+    """The noise key is left out, so that loading derives it from the partition's new place."""
     master = torch.empty(flat.size, device="meta")
     placement = place(master, source.kind.moments, optimizers.bits_of(group), flat.world_size)
     state: dict[str, Any] = {}
@@ -249,12 +251,14 @@ def _state(source: Saved, flat: Flat, rank: int, group: Group, allocate: Allocat
     if dtype := source.correction_dtype(group):
         parts = _partition(source, flat, rank, master_weights.KEY)
         state[master_weights.KEY] = master_weights.pack(
-            runs.gather(parts, master.shape, dtype, allocate)
+            segments.gather(parts, master.shape, dtype, allocate)
         )
     for moment, codec in zip(source.kind.moments, placement.codecs, strict=True):
         parts = _partition(source, flat, rank, moment.name)
         if codec.quantized:
-            state[moment.name] = stored.pack(runs.encode(parts, codec, placement.layout, allocate))
+            state[moment.name] = stored.pack(
+                segments.encode(parts, codec, placement.layout, allocate)
+            )
         else:
-            state[moment.name] = runs.gather(parts, master.shape, torch.float32, allocate)
+            state[moment.name] = segments.gather(parts, master.shape, torch.float32, allocate)
     return state

@@ -84,7 +84,7 @@ class Flat:
 
 @dataclass(frozen=True)
 class Scheme:
-    """All of a job's set-up that decides the partitions."""
+    """The settings of a job that decide its partitions."""
 
     stage: int
     world_size: int
@@ -140,8 +140,8 @@ class Scheme:
         return {name: shapes[name] for name in sorted(shapes, key=places.__getitem__)}
 
     def _order(self, count: int) -> list[int]:
-        hands = self.world_size if self.round_robin else 1
-        return sorted(range(count), key=lambda index: index % hands)
+        buckets = self.world_size if self.round_robin else 1
+        return sorted(range(count), key=lambda index: index % buckets)
 
     def _sub_groups(self, group: Shapes) -> list[Shapes]:
         sub_groups: list[Shapes] = []

@@ -1,4 +1,4 @@
-"""A DeepSpeed checkpoint by parameter, free of the ranks that saved it."""
+"""A DeepSpeed checkpoint's contents by parameter, independent of the world size."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from dsquant.checkpoint.convert.optimizers import Group, Kind, master_bits_of
-from dsquant.checkpoint.convert.runs import Run
+from dsquant.checkpoint.convert.segments import Segment
 from dsquant.checkpoint.convert.zero.model_files import ModelFiles
 from dsquant.checkpoint.convert.zero.partitioning import Shapes
 from dsquant.errors import CheckpointError
 from dsquant.optim.state import master_weights
 
-WEIGHTS = "fp32"  # the master weights, beside the names of the optimizer's states
+WEIGHTS = "fp32"  # names the master weights, as "exp_avg" names a moment
 EXACT = "exact"  # the same with their corrections, if they have any
 _ENGINE_KEYS = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")
 
@@ -29,10 +29,9 @@ class Saved:
     kind: Kind
     master_dtype: torch.dtype
     engine_state: dict[str, Any]
-    runs: Callable[[str, str], Sequence[Run]]  # of a parameter's weights or state
+    segments: Callable[[str, str], Sequence[Segment]]  # of a parameter's weights or state
 
     def correction_dtype(self, group: Group) -> torch.dtype | None:
-        """Of what these master weights have beside them in a group of such settings."""
         return correction_dtype(self.master_dtype, group)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from dsquant.checkpoint.convert import optimizers, runs
-from dsquant.checkpoint.convert.building import Allocate, Build
+from dsquant.checkpoint.convert import optimizers, segments
+from dsquant.checkpoint.convert.large_files import Allocate, Build
 from dsquant.checkpoint.convert.optimizers import Group
-from dsquant.checkpoint.convert.runs import Run, Vector
+from dsquant.checkpoint.convert.segments import Segment, Vector
 from dsquant.checkpoint.convert.zero import model_files, optimizer_files, saved
 from dsquant.checkpoint.convert.zero.model_files import ModelFiles
 from dsquant.checkpoint.convert.zero.partitioning import Flat, Scheme
@@ -33,7 +33,7 @@ def read(folder: Path, model: ModelFiles) -> Saved:
     kind = optimizers.kind_of(groups, where)
     shapes, steps = saved.shapes_by_group(model, groups, where), saved.Steps()
     signs = {WEIGHTS: None, **{moment.name: moment.signed for moment in kind.moments}}
-    found: dict[tuple[str, str], list[Run]] = {}
+    found: dict[tuple[str, str], list[Segment]] = {}
     for number, group in enumerate(shapes):
         for name, shape in group.items():
             files = folder / FOLDER / name
@@ -48,7 +48,7 @@ def read(folder: Path, model: ModelFiles) -> Saved:
             steps.note(number, optimizers.whole_number(step, f"step of {files}"), str(files))
             for part, signed in signs.items():
                 vector = _vector(files / f"{part}.pt", shape, signed)
-                found[name, part] = [Run(0, shape.numel(), vector, 0)]
+                found[name, part] = [Segment(0, shape.numel(), vector, 0)]
             found[name, EXACT] = found[name, WEIGHTS]
     return Saved(
         description=f"universal, from {scheme}",
@@ -60,7 +60,7 @@ def read(folder: Path, model: ModelFiles) -> Saved:
         kind=kind,
         master_dtype=torch.float32,
         engine_state=saved.engine_state(common),
-        runs=lambda name, part: found[name, part],
+        segments=lambda name, part: found[name, part],
     )
 
 
@@ -89,8 +89,8 @@ def files(
     if scheme.stage == 3:
         _refuse_what_stage3_loses(source, groups, steps)
     groups = optimizer_files.listed(groups, flats, range(len(flats)))
-    # Stage 3 gives all sub-groups one step object: PyTorch's Adam would count a tensor many times
-    # per step, and refuses a number. The other stages install theirs as it is, and it needs one.
+    # Stage 3 shares one step among all sub-groups, so it gets a number: PyTorch's Adam would
+    # increment a tensor once per sub-group. Stages 1 and 2 need a tensor.
     states = {number: {"step": step} for number, step in enumerate(steps)}
     counters = [torch.tensor(step, dtype=torch.float32) for step in steps]
     common = {
@@ -105,7 +105,7 @@ def files(
                 raise UnsupportedError(f"the parameter {name!r} cannot give its name to a folder")
             built[f"{FOLDER}/{name}/step.pt"] = partial(_constant, step)
             for part in (WEIGHTS, *(moment.name for moment in source.kind.moments)):
-                values = source.runs(name, EXACT if part == WEIGHTS else part)
+                values = source.segments(name, EXACT if part == WEIGHTS else part)
                 built[f"{FOLDER}/{name}/{part}.pt"] = partial(_dense, values, shape)
     return built
 
@@ -131,5 +131,5 @@ def _constant(value: Any, allocate: Allocate) -> Any:
     return value
 
 
-def _dense(parts: Sequence[Run], shape: torch.Size, allocate: Allocate) -> dict[str, Any]:
-    return {"param": runs.gather(parts, shape, torch.float32, allocate)}
+def _dense(parts: Sequence[Segment], shape: torch.Size, allocate: Allocate) -> dict[str, Any]:
+    return {"param": segments.gather(parts, shape, torch.float32, allocate)}

@@ -18,12 +18,12 @@ from dsquant.checkpoint.torch_files import save
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 Build = Callable[[Allocate], Any]
 
-# More than torch.save adds to the data, with the filesystem's rounding.
+# Upper bounds on the overhead of torch.save and of the file system.
 BYTES_PER_TENSOR, BYTES_PER_FILE = 512, 6144
 
 
 def plan(files: Mapping[str, Build], before: str, after: str, replaced: Sequence[str]) -> Plan:
-    """Each file is built twice: of meta tensors for its size, and in earnest to be saved."""
+    """Each file is built twice: from meta tensors to find its size, and then to be saved."""
     sizes = [_measure(build) for build in files.values()]
 
     def write(folder: Path) -> None:
@@ -42,7 +42,7 @@ def _backed_by_file(folder: Path, shape: Sequence[int], dtype: torch.dtype) -> t
     if not count:
         return torch.zeros(shape, dtype=dtype)
     with tempfile.NamedTemporaryFile(dir=folder) as file:  # the mapping outlives the name
-        # With holes in the file, a full disk would kill the process with a signal.
+        # In a sparse file, a full disk would kill the process with SIGBUS.
         os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)
         return torch.from_file(file.name, shared=True, size=count, dtype=dtype).view(tuple(shape))
 

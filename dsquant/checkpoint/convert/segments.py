@@ -1,4 +1,4 @@
-"""A flat tensor as runs of elements that lie in other tensors, read a bounded piece at a time."""
+"""Assembling a flat tensor from segments of saved tensors, in bounded memory."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from dsquant import kernels
-from dsquant.checkpoint.convert.building import Allocate
+from dsquant.checkpoint.convert.large_files import Allocate
 from dsquant.errors import CheckpointError, ConfigError
 from dsquant.formats.state import Codec, Encoded, Layout
 from dsquant.optim.state import master_weights
@@ -39,8 +39,8 @@ class Vector(NamedTuple):
         return values
 
 
-class Run(NamedTuple):
-    """Elements from `start` on are those of `vector` from `offset` on. Gaps are zero."""
+class Segment(NamedTuple):
+    """result[start:][:length] is vector[offset:][:length]. Gaps between segments are zero."""
 
     start: int
     length: int
@@ -55,33 +55,37 @@ def check_values(values: torch.Tensor, signed: bool, name: str) -> None:
         raise CheckpointError(f"{name}: {error}") from error
 
 
-def cut(runs: Sequence[Run], start: int, length: int, to: int = 0) -> Iterator[Run]:
-    """The runs of `length` elements from `start` on, moved so that `start` lands at `to`."""
-    first = max(bisect.bisect_right(runs, start, key=lambda run: run.start) - 1, 0)
-    for run in runs[first:]:
-        if run.start >= start + length:
+def cut(segments: Sequence[Segment], start: int, length: int, to: int = 0) -> Iterator[Segment]:
+    """Slice out `length` elements from `start` on, and shift them to begin at `to`."""
+    first = max(bisect.bisect_right(segments, start, key=lambda segment: segment.start) - 1, 0)
+    for segment in segments[first:]:
+        if segment.start >= start + length:
             return
-        low, high = max(run.start, start), min(run.start + run.length, start + length)
+        low, high = max(segment.start, start), min(segment.start + segment.length, start + length)
         if low < high:
-            yield Run(low - start + to, high - low, run.vector, run.offset + low - run.start)
+            yield Segment(
+                low - start + to, high - low, segment.vector, segment.offset + low - segment.start
+            )
 
 
 def gather(
-    runs: Sequence[Run], shape: Sequence[int], dtype: torch.dtype, allocate: Allocate
+    segments: Sequence[Segment], shape: Sequence[int], dtype: torch.dtype, allocate: Allocate
 ) -> torch.Tensor:
     out = allocate(shape, dtype)
     for start, length in _chunks(out, out.numel()):
-        _copy(runs, start, out.view(-1).narrow(0, start, length))
+        _copy(segments, start, out.view(-1).narrow(0, start, length))
     return out
 
 
-def encode(runs: Sequence[Run], codec: Codec, layout: Layout, allocate: Allocate) -> Encoded:
-    """One long row, quantized."""
+def encode(
+    segments: Sequence[Segment], codec: Codec, layout: Layout, allocate: Allocate
+) -> Encoded:
+    """Like `gather`, and quantize the result as one long row."""
     codes = allocate(layout.codes_shape(codec), torch.uint8)
     out = Encoded(codec, layout, codes, allocate(layout.scales_shape(codec), torch.float32))
     for start, length in _chunks(codes, layout.cols):
         values, part = torch.zeros(length, dtype=torch.float32), out.narrow(0, start, length)
-        _copy(runs, start, values)
+        _copy(segments, start, values)
         encoded = kernels.quantize(values, codec, part.layout)
         part.codes.copy_(encoded.codes)
         part.scales.copy_(encoded.scales)
@@ -93,6 +97,8 @@ def _chunks(out: torch.Tensor, size: int) -> Iterator[tuple[int, int]]:
         yield start, min(_CHUNK_ELEMENTS, size - start)
 
 
-def _copy(runs: Sequence[Run], start: int, out: torch.Tensor) -> None:
-    for run in cut(runs, start, len(out)):
-        out.narrow(0, run.start, run.length).copy_(run.vector.read(run.offset, run.length))
+def _copy(segments: Sequence[Segment], start: int, out: torch.Tensor) -> None:
+    for segment in cut(segments, start, len(out)):
+        out.narrow(0, segment.start, segment.length).copy_(
+            segment.vector.read(segment.offset, segment.length)
+        )
