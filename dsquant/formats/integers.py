@@ -2,26 +2,24 @@
 
 import dataclasses
 import functools
-import math
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 
 from dsquant.errors import ConfigError
-from dsquant.formats.packing import IntegerGrid, Packing, Part
+from dsquant.formats.groups import GroupedPacking
+from dsquant.formats.packing import IntegerGrid, Part
 
-BITS = {"int4": 4, "int8": 8}
-DEFAULT_GROUP_SIZE = 64
+BITS = {"int4": 4, "int8": 8, "int4_zp": 4, "int8_zp": 8}
 
 
 @dataclasses.dataclass(frozen=True)
-class IntegerPacking(Packing):
-    """`codes`, `scales` and, unless symmetric, `mins`. The asymmetric form is DeepSpeed's."""
+class IntegerPacking(GroupedPacking):
+    """x = code / scale + min, as in DeepSpeed. A symmetric weight has no `mins`."""
 
     KERNELS = "integers"
+    ZERO_POINT: ClassVar[bool] = False
 
-    group_size: int
-    group_dim: int
     symmetric: bool
     # How codes are chosen does not change what they mean, so this is neither compared nor stored.
     deepspeed_codes: bool = dataclasses.field(default=False, compare=False, repr=False)
@@ -39,29 +37,14 @@ class IntegerPacking(Packing):
         symmetric: bool = False,
         deepspeed_codes: bool = False,
     ) -> Self:
-        group_dim = input_dim if group_dim is None else group_dim
-        if type(group_dim) is int and -len(shape) <= group_dim < 0:
-            group_dim += len(shape)
-        group_size = DEFAULT_GROUP_SIZE if group_size is None else group_size
-        return cls(format, shape, dtype, group_size, group_dim, symmetric, deepspeed_codes)
+        groups = cls.groups(len(shape), input_dim, group_size, group_dim)
+        return cls(format, shape, dtype, *groups, symmetric, deepspeed_codes)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        size, dim = self.group_size, self.group_dim
-        if type(size) is not int or size < 1:
-            raise ConfigError(f"group_size={size!r}: should be a positive integer")
-        if type(dim) is not int or not 0 <= dim < len(self.shape):
-            raise ConfigError(f"group_dim={dim!r}: should be a dimension of shape {self.shape}")
         for name in ("symmetric", "deepspeed_codes"):
             if type(value := getattr(self, name)) is not bool:
                 raise ConfigError(f"{name}={value!r}: should be true or false")
-        if self.shape[dim] % size:
-            raise ConfigError(
-                f"group_size={size} does not divide dimension {dim} of shape {self.shape}; "
-                f"{math.gcd(size, self.shape[dim])} would"
-            )
-        if self.bits == 4 and self.shape[-1] % 2:
-            raise ConfigError(f"int4 packs pairs, so shape {self.shape} must end in an even size")
 
     @property
     def bits(self) -> int:
@@ -69,16 +52,17 @@ class IntegerPacking(Packing):
 
     @property
     def zero_code(self) -> int:
-        """The code that stands for a group's minimum, or for zero if symmetric."""
+        """The code that stands for zero if symmetric, and else 0."""
         return 1 << (self.bits - 1) if self.symmetric else 0
-
-    @property
-    def integer_grid(self) -> IntegerGrid:
-        return IntegerGrid(self.bits, self.group_size, self.group_dim, self.symmetric)
 
     @property
     def top_code(self) -> int:
         return (1 << self.bits) - 1
+
+    @property
+    def smallest_scale(self) -> float:
+        """With a zero point. GPUs may flush float32's subnormals to zero."""
+        return 2.0**-24 if self.dtype == torch.float16 else 2.0**-126
 
     @property
     def nearest_codes(self) -> bool:
@@ -86,10 +70,14 @@ class IntegerPacking(Packing):
         return self.bits == 8 and self.dtype.itemsize == 2 and not self.deepspeed_codes
 
     @property
-    def folded(self) -> tuple[int, int, int]:
-        """The shape as (outer, group_size, inner), where a group is `[i, :, j]`."""
-        split, size = self.group_dim + 1, self.group_size
-        return math.prod(self.shape[:split]) // size, size, math.prod(self.shape[split:])
+    def integer_grid(self) -> IntegerGrid:
+        groups = self.group_size, self.group_dim
+        return IntegerGrid(self.bits, *groups, self.symmetric, self.ZERO_POINT)
+
+    @property
+    def offsets(self) -> str:
+        """The name of the part that an asymmetric weight adds."""
+        return "zeros" if self.ZERO_POINT else "mins"
 
     @functools.cached_property
     def parts(self) -> dict[str, Part]:
@@ -99,5 +87,44 @@ class IntegerPacking(Packing):
             "scales": self.part(self.dtype, self.group_dim, self.group_size, 1),
         }
         if not self.symmetric:
-            parts["mins"] = self.part(self.dtype, self.group_dim, self.group_size)
+            dtype = torch.uint8 if self.ZERO_POINT else self.dtype
+            parts[self.offsets] = self.part(dtype, self.group_dim, self.group_size)
         return parts
+
+
+@dataclasses.dataclass(frozen=True)
+class ZeroPointPacking(IntegerPacking):
+    """x = scale * (code - zero), as in GPTQ, AWQ and compressed-tensors.
+
+    `zeros` has a byte for each group. A symmetric weight has none, and its zero is 2^(bits - 1).
+    """
+
+    VERSION = 2
+    ZERO_POINT = True
+
+    # GPTQ's act-order groups columns that are not neighbours. They are stored group by group, and
+    # column k lies at k + order[k]. This many rows share an `order`; 0 means all of them.
+    order_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.deepspeed_codes:
+            raise ConfigError(f"deepspeed_codes=True: DeepSpeed has no {self.format}")
+        if (rows := self.order_rows) is not None:
+            fits = type(rows) is int and rows >= 0 and not (rows and self.shape[0] % rows)
+            if not fits or (len(self.shape), self.group_dim) != (2, 1):
+                raise ConfigError(f"order_rows={rows!r} does not fit {self}")
+
+    @property
+    def KERNELS(self) -> str:  # type: ignore[override]
+        return "integers" if self.order_rows is None else "act_order"
+
+    @functools.cached_property
+    def parts(self) -> dict[str, Part]:
+        parts = IntegerPacking.parts.func(self)
+        if self.order_rows is not None:
+            parts["order"] = self.part(torch.int32, 0, self.order_rows)
+        return parts
+
+    def unit(self, dim: int) -> int:
+        return super().unit(dim) if dim == 0 or self.order_rows is None else max(1, self.shape[1])

@@ -13,10 +13,15 @@ import torch
 from dsquant.config import require_known, unknown_name
 from dsquant.errors import CheckpointError, ConfigError
 
-VERSION = 1
+VERSION = 2  # the newest that is read
 FORMATS = {
     "int4": ("dsquant.formats.integers", "IntegerPacking"),
     "int8": ("dsquant.formats.integers", "IntegerPacking"),
+    "int4_zp": ("dsquant.formats.integers", "ZeroPointPacking"),
+    "int8_zp": ("dsquant.formats.integers", "ZeroPointPacking"),
+    "nf4": ("dsquant.formats.tables", "TablePacking"),
+    "bnb_fp4": ("dsquant.formats.tables", "TablePacking"),
+    "fp8": ("dsquant.formats.tables", "TablePacking"),
     "mxfp4": ("dsquant.formats.fp4", "Fp4Packing"),
     "nvfp4": ("dsquant.formats.fp4", "Fp4Packing"),
 }
@@ -37,6 +42,11 @@ class Part(NamedTuple):
     zero: float = 0  # its entries in a weight of zeros
 
     @property
+    def is_shared(self) -> bool:
+        """With a span of 0 rows it has one row, which every slice and every shard holds too."""
+        return self.span[0] == 0
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
@@ -48,6 +58,7 @@ class IntegerGrid(NamedTuple):
     group_size: int
     group_dim: int
     symmetric: bool
+    zero_point: bool  # whether zero is always one of the values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +66,7 @@ class Packing(abc.ABC):
     """A format's subclass adds fields that JSON can hold, and checks them in `__post_init__`."""
 
     KERNELS: ClassVar[str]  # the module with its arithmetic: see kernels/weights.py
+    VERSION: ClassVar[int] = 1  # the oldest that can read this format
 
     format: str
     shape: tuple[int, ...]
@@ -85,12 +97,14 @@ class Packing(abc.ABC):
         """A part with one entry for every `covered` elements along `dim`."""
         span = [1] * len(self.shape)
         span[dim] = covered
-        shape = tuple(size // step for size, step in zip(self.shape, span, strict=True))
+        shape = tuple(
+            size // step if step else 1 for size, step in zip(self.shape, span, strict=True)
+        )
         return Part(shape, dtype, tuple(span), zero)
 
     def unit(self, dim: int) -> int:
         """The weight can be cut along `dim` at the multiples of this."""
-        return math.lcm(*(part.span[dim] for part in self.parts.values())) or 1
+        return math.lcm(*(part.span[dim] or 1 for part in self.parts.values()))
 
     def resized(self, dim: int, size: int) -> Self:
         if size == self.shape[dim]:
@@ -102,8 +116,9 @@ class Packing(abc.ABC):
         views = {
             name: parts[name].narrow(dim, start // part.span[dim], length // part.span[dim])
             for name, part in self.parts.items()
+            if part.span[dim]
         }
-        return self.resized(dim, length), views
+        return self.resized(dim, length), parts | views
 
     def zeros(self, device: torch.device | str, pin_memory: bool = False) -> Parts:
         return {
@@ -165,7 +180,7 @@ class Packing(abc.ABC):
         described = {"shape": list(self.shape), "dtype": str(self.dtype).removeprefix("torch.")}
         stored = (field.name for field in dataclasses.fields(self) if field.compare)
         fields = {name: getattr(self, name) for name in stored}
-        return {"version": VERSION, **fields, **described}
+        return {"version": self.VERSION, **fields, **described}
 
     @staticmethod
     def from_dict(described: Any, name: str = "a quantized weight") -> "Packing":

@@ -176,9 +176,10 @@ def take_rows(packing: Packing, parts: Parts, indices: Tensor) -> Tensor:
     if len(indices) * unit > packing.shape[0]:
         return dequantize(packing, parts).index_select(0, indices)
     runs, count = indices // unit, packing.shape[0] // unit
-    taken = {
+    taken = parts | {
         name: part.unflatten(0, (count, -1)).index_select(0, runs).flatten(0, 1)
         for name, part in parts.items()
+        if not packing.parts[name].is_shared
     }
     rows = dequantize(packing.resized(0, len(indices) * unit), taken)
     if unit == 1:

@@ -226,7 +226,8 @@ class QuantizedWeight(QuantizedTensor):
         if len(gathered) < len(packing.parts):
             parts = packing.unflatten(gathered[0])
         else:
-            parts = dict(zip(packing.parts, gathered, strict=True))
+            pairs = zip(packing.parts.items(), gathered, strict=True)
+            parts = {name: each[:1] if part.is_shared else each for (name, part), each in pairs}
         return QuantizedWeight(packing, parts, dtype), ()
 
     def _padded(self, packing: Packing) -> Parts:

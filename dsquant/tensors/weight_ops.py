@@ -239,6 +239,10 @@ def cat(op: OpOverload, pieces: Sequence[torch.Tensor], dim: int = 0) -> Any:
     if packing.unit(dim) != first.packing.unit(dim):  # a part that spans the whole dimension
         return NotImplemented
     parts = {name: torch.cat([w.parts[name] for w in weights], dim) for name in packing.parts}
+    for name in (name for name, part in packing.parts.items() if part.is_shared):
+        if not (first.is_meta or (parts[name] == first.parts[name]).all()):
+            return NotImplemented
+        parts[name] = first.parts[name].clone()
     return QuantizedWeight(packing, parts, first.dtype)
 
 

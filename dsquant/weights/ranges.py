@@ -119,7 +119,8 @@ def _fitted(
     given = made.settings.model_fields_set
     if not given & {"target_dtype", "quant_min", "quant_max"}:
         defaults |= {"target_dtype": torch.int16, "quant_min": codes[0], "quant_max": codes[1]}
-    if not symmetric and not made.settings.symmetric:  # the format stores each group's minimum
+    stores_minimum = not (symmetric or ours.zero_point)
+    if stores_minimum and not made.settings.symmetric:
         defaults |= {"zero_point_domain": "float", "preserve_zero": False}
     fitted = made.fresh(**defaults)
     grid = fitted.settings

@@ -20,6 +20,7 @@ KERNEL_TESTS = (
     "tests/optim/test_master_bits.py",
     "tests/tensors/test_state.py",
     "tests/kernels/test_integers.py",
+    "tests/formats/test_zero_points_and_tables.py",
     "tests/fp_quant/test_kernels.py",
 )
 # The tests of those files that take a card if there is one.

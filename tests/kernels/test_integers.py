@@ -105,8 +105,9 @@ def check_against_reference(device, format, dtype, layouts):
             assert torch.equal(raw(weight_kernels.dequantize(packing, actual)), raw(decoded))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("format", ["int4", "int8"])
+@pytest.mark.parametrize("format", ["int4", "int8", "int4_zp", "int8_zp"])
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
 )
@@ -269,6 +270,9 @@ def check_product(device, format, dtype, shape, size, dim, tokens, symmetric=Fal
         ("int4", torch.float32, (128, 150), 64, 0, 2, False),
         ("int8", torch.float16, (3, 320), 64, 1, 8, False),
         ("int8", torch.float32, (40, 37), 5, 0, 1, True),
+        ("int4_zp", torch.bfloat16, (7, 576), 64, 1, 2, False),
+        ("int8_zp", torch.float32, (5, 96), 16, 1, 1, True),
+        ("int8_zp", torch.float32, (40, 37), 5, 0, 3, False),
     ],
     ids=str,
 )
@@ -307,6 +311,7 @@ def test_the_portable_vector_code_agrees(monkeypatch, flags):
     forget()
     try:
         check_against_reference("cpu", "int4", torch.float16, LAYOUTS)
+        check_against_reference("cpu", "int4_zp", torch.float16, LAYOUTS)
         check_product("cpu", "int4", torch.float16, (7, 576), 64, 1, 2)
         check_product("cpu", "int4", torch.float16, (128, 150), 64, 0, 2)
         assert flags.split()[-1] in cpu.build.toolchain().command

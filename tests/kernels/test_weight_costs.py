@@ -11,6 +11,9 @@ pytestmark = pytest.mark.slow
 # An H100 issues 25 instructions in the time that it takes to move a decoded 4-bit weight.
 MOST_INSTRUCTIONS = {
     "int4 decode": 17,
+    "int4_zp decode": 17,
+    "int4_zp product of 1": 7,
+    "nf4 decode": 17,
     "nvfp4 decode": 22,
     "int4 product of 1": 7,
     "int4 product of 8": 21,
@@ -49,4 +52,4 @@ def test_products_compile_for_four_counts_of_tokens_and_two_widths(report):
 
 
 def test_quantizing_spills_nothing(report):
-    assert report["spilled in quantizing"] == [0, 0, 0, 0]
+    assert report["spilled in quantizing"] == [0] * 6

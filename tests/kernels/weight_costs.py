@@ -19,6 +19,7 @@ from dsquant.kernels import backends, minifloats
 from dsquant.kernels import triton as backend
 from dsquant.kernels import weights as weight_kernels
 from dsquant.kernels.rotations import rotation_matrix
+from dsquant.kernels.triton import integers
 from tests import sm90
 
 SIDE = 4096
@@ -71,11 +72,11 @@ def _round(kind, size, codec=MXFP4_ABS_MAX, mask=False):
 
 def cases():
     found = {}
-    for format in ("int4", "int8", "mxfp4", "nvfp4"):
+    for format in ("int4", "int8", "int4_zp", "nf4", "mxfp4", "nvfp4"):
         packing = packing_for(format, (SIDE, SIDE), torch.bfloat16)
         packed = packing.nbytes / SIDE**2
         found[f"{format} decode"] = Case(functools.partial(_decode, packing), packed + 2)
-        for tokens in (1, 2, 4, 8):
+        for tokens in () if format == "nf4" else (1, 2, 4, 8):
             call = functools.partial(product, format, tokens)
             found[f"{format} product of {tokens}"] = Case(call, packed)
     columns = packing_for("int4", (SIDE, SIDE), torch.bfloat16, group_dim=0)
@@ -144,12 +145,13 @@ def compiles(format):
 
 def _quantize(format, dtype, **options):
     packing = packing_for(format, (SIDE, SIDE), dtype, **options)
-    packing._quantize(torch.empty(packing.shape, dtype=dtype), None)
+    integers.quantize(packing, torch.empty(packing.shape, dtype=dtype), None, packing.zeros("cpu"))
 
 
 if __name__ == "__main__":
     quantizing = launches(lambda: _quantize("int4", torch.bfloat16))
     quantizing += launches(lambda: _quantize("int8", torch.float16, symmetric=True, group_dim=0))
+    quantizing += launches(lambda: _quantize("int8_zp", torch.bfloat16))
     report = {
         "costs": {name: measure(cases()[name])._asdict() for name in sys.argv[1:]},
         "compiles": [compiles(format) for format in ("int4", "mxfp4")],

@@ -164,7 +164,7 @@ def test_kernels_are_not_given_memory_that_does_not_fit():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade dsquant"),
+        ({"version": 3}, "Upgrade dsquant"),
         ({"version": None}, "without a version"),
         ({"format": "int3"}, "int3"),
         ({"group_size": 7}, "does not divide"),

@@ -7,7 +7,7 @@ from dsquant.cli.arguments import add_model_arguments, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, "int4, int8, mxfp4, nvfp4 or none; default: as saved, or else int4")
+    add_model_arguments(parser, "as for quantize, or none; default: as saved, or else int4")
     add = parser.add_argument
     add("--prompt", required=True, help="the text to continue")
     add("--chat", action="store_true", help="answer the prompt, through the model's chat template")

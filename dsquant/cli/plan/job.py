@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dsquant.cli.plan.setups import SetUp
-from dsquant.formats.integers import DEFAULT_GROUP_SIZE
+from dsquant.formats.groups import DEFAULT_GROUP_SIZE
 from dsquant.formats.packing import Packing
 from dsquant.hf.shapes import Outline, Weight
 from dsquant.kernels.rules import Moment

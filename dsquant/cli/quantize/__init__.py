@@ -7,7 +7,9 @@ from dsquant.cli.arguments import add_model_arguments, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, "int4 (the default), int8, mxfp4 or nvfp4")
+    add_model_arguments(
+        parser, "int4 (the default), int8, int4_zp, int8_zp, nf4, fp8, mxfp4, nvfp4"
+    )
     add = parser.add_argument
     add("--output", type=Path, required=True, metavar="DIR", help="a folder that holds no model")
     add("--config", type=Path, metavar="YAML", help="the weights' settings; arguments replace them")

@@ -56,13 +56,16 @@ INLINE int64_t padded_to(int64_t count, int multiple) { return (count + multiple
 
 struct Packed {
   const uint8_t* codes;
-  const Stored *scales, *mins;
+  const Stored* scales;
+  const Offset* offsets;
   int64_t rows, cols, size;
 
   // What a code of 1 adds, and what a code of 0 stands for.
   INLINE void read_grid(int64_t group, int64_t count, Floats& step, Floats& low) const {
-    step = 1.0f / read_some(scales + group, count);
-    low = mins ? read_some(mins + group, count) : step * float(-(1 << (kBits - 1)));
+    const Floats scale = read_some(scales + group, count);
+    step = kZeroPoint ? scale : 1.0f / scale;
+    if (!offsets) low = step * float(-(1 << (kBits - 1)));
+    else low = kZeroPoint ? -step * read_some(offsets + group, count) : read_some(offsets + group, count);
   }
   INLINE const uint8_t* address(int64_t row, int64_t col) const { return codes + (row * cols + col) * kBits / 8; }
 };
@@ -156,9 +159,9 @@ INLINE void add_span(const Words (&words)[kRows], const Inputs& inputs, const fl
 
 // out[token, row] = inputs[token] . weight[row], for groups that run along the rows.
 extern "C" void multiply_rows(const float* inputs, float* out, int64_t count, const uint8_t* codes,
-                              const Stored* scales, const Stored* mins, int64_t rows, int64_t cols,
+                              const Stored* scales, const Offset* offsets, int64_t rows, int64_t cols,
                               int64_t size, int threads) {
-  const Packed weight{codes, scales, mins, rows, cols, size};
+  const Packed weight{codes, scales, offsets, rows, cols, size};
   const int64_t groups = cols / size, spans = cols / kSpan;
   constexpr int kRuns = kLanes / kShared;
   std::vector<Token> tokens;
@@ -209,9 +212,9 @@ extern "C" void multiply_rows(const float* inputs, float* out, int64_t count, co
 // out[token, col] = inputs[token] . weight[:, col], for groups that run down the columns.
 // `out` starts as zeros.
 extern "C" void multiply_columns(const float* inputs, float* out, int64_t count, const uint8_t* codes,
-                                 const Stored* scales, const Stored* mins, int64_t rows, int64_t cols,
+                                 const Stored* scales, const Offset* offsets, int64_t rows, int64_t cols,
                                  int64_t size, int threads) {
-  const Packed weight{codes, scales, mins, rows, cols, size};
+  const Packed weight{codes, scales, offsets, rows, cols, size};
   share_items((cols + kSpan - 1) / kSpan, kSpan * rows * count / 4, threads, [&](int64_t first, int64_t last) {
     for (int64_t top = 0; top < rows; top += size)
       for (int64_t col = first * kSpan; col < last * kSpan; col += kSpan) {

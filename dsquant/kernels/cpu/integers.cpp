@@ -3,6 +3,8 @@
 
 constexpr bool kIsHalf = std::is_same_v<Weight, float16>, kIsBrain = std::is_same_v<Weight, bfloat16>;
 constexpr float kLargest = kIsHalf ? 65504.0f : kIsBrain ? 0x1.FEp127f : 0x1.FFFFFEp127f;
+constexpr float kSmallestScale = kIsHalf ? 0x1p-24f : 0x1p-126f;
+constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 constexpr int kTop = (1 << kBits) - 1;
 
 INLINE Floats absolute(Floats values) { return to_float(magnitude_bits(values)); }
@@ -35,6 +37,10 @@ INLINE void write_some(Stored* stored, int64_t count, Floats values) {
   std::memcpy(stored, padded, count * sizeof(Stored));
 }
 
+INLINE void write_some(uint8_t* stored, int64_t count, Floats values) {
+  for (int lane = 0; lane < count; ++lane) stored[lane] = values[lane];
+}
+
 // At 4 bits, `index` and `count` are even.
 INLINE Ints read_codes(const uint8_t* codes, int64_t index, int64_t count) {
   const uint8_t* bytes = codes + index * kBits / 8;
@@ -58,34 +64,41 @@ INLINE void write_codes(uint8_t* codes, int64_t index, int64_t count, Ints value
   else std::memcpy(codes + index / kPerByte, bytes, count / kPerByte);
 }
 
-// The groups of one vector. A symmetric weight has no `mins`.
+// The groups of one vector. `zero` is the code that stands for `low`.
 struct Grid {
-  Floats scale, low;
-  int zero;
+  Floats scale, low, zero;
 
-  static INLINE Grid spanning(Floats low, Floats high, bool symmetric) {
-    const Floats range = absolute(symmetric ? greater(-low, high) : rounded(high - low));
-    const Floats scale = rounded(rounded(1.0f / range) * (symmetric ? kTop / 2.0f : kTop));
-    return {lesser(scale, repeated(kLargest)), symmetric ? Floats{} : low + 0.0f, zero_code(symmetric)};
+  // Adding a negative zero changes nothing, not even a zero's sign.
+  static INLINE Grid centred(Floats scale) { return {scale, repeated(-0.0f), repeated(1 << (kBits - 1))}; }
+
+  static INLINE Grid shifted(Floats scale, Floats offset) {
+    return kZeroPoint ? Grid{scale, repeated(-0.0f), offset} : Grid{scale, offset, Floats{}};
   }
 
-  static INLINE int zero_code(bool symmetric) { return symmetric ? 1 << (kBits - 1) : 0; }
+  static INLINE Grid spanning(Floats low, Floats high, bool symmetric) {
+    const float steps = symmetric ? kTop / 2.0f : kTop;
+    if constexpr (kZeroPoint) low = lesser(low, Floats{}), high = greater(high, Floats{});
+    const Floats range = absolute(symmetric ? greater(-low, high) : high - low);
+    const Floats scale = kZeroPoint ? rounded(greater(range / steps, repeated(kSmallestScale)))
+                                    : lesser(rounded(rounded(1.0f / rounded(range)) * steps), repeated(kLargest));
+    if (symmetric) return centred(scale);
+    return shifted(scale, kZeroPoint ? lesser(-low / scale, repeated(kTop)) + kShifter - kShifter : low + 0.0f);
+  }
 
-  INLINE Grid of_lane(int lane) const { return {repeated(scale[lane]), repeated(low[lane]), zero}; }
+  INLINE Grid of_lane(int lane) const { return {repeated(scale[lane]), repeated(low[lane]), repeated(zero[lane])}; }
 
   INLINE Ints code_at(Floats scaled) const {
-    constexpr float kShifter = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    const Floats clamped = lesser(greater(scaled, repeated(-zero)), repeated(kTop - zero));
-    return to_bits(clamped + kShifter) - (to_bits(kShifter) - zero);
+    return to_bits(lesser(greater(scaled, -zero), float(kTop) - zero) + kShifter) - to_bits(kShifter - zero);
   }
 
   INLINE Floats decode(Ints codes) const {
-    return rounded(rounded(__builtin_convertvector(codes - zero, Floats) / scale) + low);
+    const Floats levels = __builtin_convertvector(codes, Floats) - zero;
+    return kZeroPoint ? rounded(levels * scale) : rounded(rounded(levels / scale) + low);
   }
 
   INLINE Ints encode(Floats values, bool nearest) const {
-    if (!nearest) return code_at(rounded(rounded(values - low) * scale));
-    const Ints first = code_at((values - low) * scale);
+    if (!nearest) return code_at(kZeroPoint ? values / scale : rounded(rounded(values - low) * scale));
+    const Ints first = code_at(kZeroPoint ? values / scale : (values - low) * scale);
     Ints best = first;
     Floats least_error = absolute(decode(first) - values);
     for (int offset = -1; offset <= 1; offset += 2) {
@@ -154,32 +167,48 @@ struct Bundles {
   }
 };
 
+// A symmetric weight has no `offsets`.
 extern "C" void quantize(const Stored* values, const Stored* lows, const Stored* highs, uint8_t* codes,
-                         Stored* scales, Stored* mins, bool nearest, int64_t outer, int64_t size,
+                         Stored* scales, Offset* offsets, bool nearest, int64_t outer, int64_t size,
                          int64_t inner, int threads) {
   const Bundles bundles{outer, size, inner};
   bundles.for_each(threads, [=](int64_t group, int count, int64_t element) {
     Floats low{}, high{};
     if (lows) low = read_some(lows + group, count), high = read_some(highs + group, count);
     else bundles.extremes(values + element, count, low, high);
-    const Grid grid = Grid::spanning(low, high, !mins);
+    const Grid grid = Grid::spanning(low, high, !offsets);
     write_some(scales + group, count, grid.scale);
-    if (mins) write_some(mins + group, count, grid.low);
+    if (offsets) write_some(offsets + group, count, kZeroPoint ? grid.zero : grid.low);
     bundles.for_vectors(grid, count, element, [=](const Grid& grid, int64_t at, int64_t left) {
       write_codes(codes, at, left, grid.encode(read_some(values + at, left), nearest));
     });
   });
 }
 
-extern "C" void dequantize(Stored* values, const uint8_t* codes, const Stored* scales, const Stored* mins,
+extern "C" void dequantize(Stored* values, const uint8_t* codes, const Stored* scales, const Offset* offsets,
                            int64_t outer, int64_t size, int64_t inner, int threads) {
   const Bundles bundles{outer, size, inner};
   bundles.for_each(threads, [=](int64_t group, int count, int64_t element) {
-    // Adding a negative zero changes nothing, not even a zero's sign.
-    const Floats low = mins ? read_some(mins + group, count) : repeated(-0.0f);
-    const Grid grid{read_some(scales + group, count), low, Grid::zero_code(!mins)};
+    const Floats scale = read_some(scales + group, count);
+    const Grid grid = offsets ? Grid::shifted(scale, read_some(offsets + group, count)) : Grid::centred(scale);
     bundles.for_vectors(grid, count, element, [=](const Grid& grid, int64_t at, int64_t left) {
       write_some(values + at, left, grid.decode(read_codes(codes, at, left)));
+    });
+  });
+}
+
+// Decodes a table format: see reference/tables.py.
+extern "C" void look_up(Stored* values, const uint8_t* codes, const float* scales, const float* table,
+                        int64_t outer, int64_t size, int64_t inner, int threads) {
+  const Bundles bundles{outer, size, inner};
+  bundles.for_each(threads, [=](int64_t group, int count, int64_t element) {
+    Grid grid{};
+    std::memcpy(&grid.scale, scales + group, count * sizeof(float));
+    bundles.for_vectors(grid, count, element, [=](const Grid& grid, int64_t at, int64_t left) {
+      const Ints found = read_codes(codes, at, left);
+      Floats levels;
+      for (int lane = 0; lane < kLanes; ++lane) levels[lane] = table[found[lane]];
+      write_some(values + at, left, rounded(levels * grid.scale));
     });
   });
 }

@@ -1,10 +1,12 @@
-// What the integer weights' codec and product share. The build defines `Weight` and `kBits`.
+// What the integer weights' codec and product share. The build defines `Weight`, `kBits` and
+// `kZeroPoint`.
 #pragma once
 #include <type_traits>
 
 #include "weights.h"
 
 using Stored = Weight::Stored;
+using Offset = std::conditional_t<kZeroPoint, uint8_t, Stored>;  // a group's zero point, or minimum
 
 INLINE Floats repeated(float value) { return to_float(all_lanes(to_bits(value))); }
 
@@ -14,6 +16,12 @@ INLINE Floats read_some(const Stored* stored, int64_t count) {
   Stored padded[kLanes];
   for (int lane = 0; lane < kLanes; ++lane) padded[lane] = stored[lane < count ? lane : 0];
   return Weight::read(padded);
+}
+
+INLINE Floats read_some(const uint8_t* stored, int64_t count) {
+  uint8_t padded[kLanes] = {};
+  if (count < kLanes) stored = static_cast<uint8_t*>(std::memcpy(padded, stored, count));
+  return __builtin_convertvector(widen<uint8_t>(stored), Floats);
 }
 
 // Hands out spans of items. No result depends on which thread takes which.

@@ -1,7 +1,8 @@
 """Group-wise INT8 and INT4. kernels/reference/integers.py explains the arithmetic.
 
 A weight is [outer, SIZE, INNER], and a group is `[i, :, j]`. FORMAT is the constant
-(bits, zero code, SIZE, INNER). The zero code is 0 unless the weight is symmetric.
+(bits, zero code, SIZE, INNER, ZERO_POINT). The zero code is 0 unless the weight is symmetric, and
+then it has no offsets, which are otherwise its minimums or its zero points.
 A tile of `encode` or `dequantize` is RUNS runs, and a run is RUN neighbours in one group, so that
 a thread loads and inverts a scale once for all of them.
 """
@@ -34,14 +35,14 @@ def measure(
     lows_ptr: tl.tensor,
     highs_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     groups: tl.tensor,
     FORMAT: tl.constexpr,
-    LARGEST: tl.constexpr,
+    LIMIT: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Scales and mins, from the given ranges or else from each group's extremes."""
+    """Scales, bounded by LIMIT, and offsets, from the ranges or else the groups' extremes."""
     SIZE: tl.constexpr = FORMAT[2]
     INNER: tl.constexpr = FORMAT[3]
     TOP: tl.constexpr = (1 << FORMAT[0]) - 1
@@ -59,13 +60,22 @@ def measure(
             high = tl.maximum(high, tl.max(tl.where(inside, values, high[:, None]), 1))
     else:
         low, high = load_floats(lows_ptr + group, exists), load_floats(highs_ptr + group, exists)
-    if mins_ptr is None:
-        extent, levels = tl.maximum(-low, high), TOP / 2
+    if FORMAT[4]:
+        low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
+    if offsets_ptr is None:
+        extent, steps = tl.maximum(-low, high), TOP / 2
     else:
-        extent, levels = rounded(high - low, scales_ptr), TOP
-        store_floats(mins_ptr + group, tl.where(low == 0, 0.0, low), exists)
-    inverse = rounded(tl.div_rn(1.0, to_float(to_bits(extent) & MAGNITUDE)), scales_ptr)
-    store_floats(scales_ptr + group, tl.minimum(inverse * levels, LARGEST), exists)
+        extent, steps = high - low, TOP * 1.0
+    extent = to_float(to_bits(extent) & MAGNITUDE)
+    if FORMAT[4]:
+        scale = rounded(tl.maximum(tl.div_rn(extent, steps), LIMIT), scales_ptr)
+        offset = tl.minimum(tl.div_rn(-low, scale), TOP * 1.0) + SHIFTER - SHIFTER
+    else:
+        inverse = rounded(tl.div_rn(1.0, rounded(extent, scales_ptr)), scales_ptr)
+        scale, offset = tl.minimum(inverse * steps, LIMIT), tl.where(low == 0, 0.0, low)
+    store_floats(scales_ptr + group, scale, exists)
+    if offsets_ptr is not None:
+        store_floats(offsets_ptr + group, offset, exists)
 
 
 @triton.jit
@@ -102,25 +112,46 @@ def locate(
 
 @triton.jit
 def load_grid(
-    scales_ptr: tl.tensor, mins_ptr: tl.tensor, group: tl.tensor, exists: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each run's scale and minimum. Adding a negative zero changes nothing, and compiles away."""
+    scales_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    group: tl.tensor,
+    exists: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each run's scale, minimum and zero code. Adding a negative zero compiles away."""
     scale = tl.where(exists, load_floats(scales_ptr + group, exists), 1.0)
-    if mins_ptr is None:
-        low = to_float(tl.full(scale.shape, SIGN, tl.int32))
-    else:
-        low = load_floats(mins_ptr + group, exists)
-    return scale, low
+    low = to_float(tl.full(scale.shape, SIGN, tl.int32))
+    zero = tl.full(scale.shape, FORMAT[1], tl.float32)
+    if offsets_ptr is not None:
+        if FORMAT[4]:
+            zero = load_floats(offsets_ptr + group, exists)
+        else:
+            low = load_floats(offsets_ptr + group, exists)
+    return scale, low, zero
 
 
 @triton.jit
-def decode(levels: tl.tensor, scale: tl.tensor, low: tl.tensor, like_ptr: tl.tensor) -> tl.tensor:
+def decode(
+    levels: tl.tensor, scale: tl.tensor, low: tl.tensor, like_ptr: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
     """What `levels`, the codes less the zero code, stand for before the last rounding."""
-    if like_ptr.dtype.element_ty == tl.float32:
-        quotient = tl.div_rn(levels, scale)
+    if FORMAT[4]:
+        values = levels * scale
+    elif like_ptr.dtype.element_ty == tl.float32:
+        values = tl.div_rn(levels, scale) + low
     else:  # in 16 bits this rounds as the quotient does, for every code and every scale
-        quotient = levels * tl.div_rn(1.0, scale)
-    return rounded(quotient, like_ptr) + low
+        values = rounded(levels * tl.div_rn(1.0, scale), like_ptr) + low
+    return values
+
+
+@triton.jit
+def load_codes(
+    codes_ptr: tl.tensor, byte: tl.tensor, exists: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    codes = tl.load(codes_ptr + byte, exists, other=0).to(tl.int32)
+    if BITS == 4:
+        codes = tl.interleave(codes >> 4, codes & 15)
+    return codes
 
 
 @triton.jit
@@ -128,33 +159,36 @@ def encode(
     values_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     runs: tl.int64,
     FORMAT: tl.constexpr,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
     NEAREST: tl.constexpr,
 ) -> None:
-    LEAST: tl.constexpr = -1.0 * FORMAT[1]
-    MOST: tl.constexpr = (1 << FORMAT[0]) - 1.0 - FORMAT[1]
     group, element, byte, exists, byte_exists = locate(runs, FORMAT, RUNS, RUN)
     values = load_floats(values_ptr + element, exists)
-    scale, low = load_grid(scales_ptr, mins_ptr, group, exists)
-    if NEAREST:
+    scale, low, zero = load_grid(scales_ptr, offsets_ptr, group, exists, FORMAT)
+    least, most = -zero, (1 << FORMAT[0]) - 1.0 - zero
+    if FORMAT[4]:
+        scaled = tl.div_rn(values, scale.broadcast_to(values.shape))
+    elif NEAREST:
         scaled = (values - low) * scale
     else:
         scaled = rounded(rounded(values - low, scales_ptr) * scale, scales_ptr)
-    best = tl.minimum(tl.maximum(scaled, LEAST), MOST)
+    best = tl.minimum(tl.maximum(scaled, least), most)
     if NEAREST:
         first = best + SHIFTER - SHIFTER
         best = first
-        least_error = tl.abs(rounded(decode(first, scale, low, scales_ptr), scales_ptr) - values)
+        decoded = rounded(decode(first, scale, low, scales_ptr, FORMAT), scales_ptr)
+        least_error = tl.abs(decoded - values)
         for offset in tl.static_range(-1, 2, 2):
-            candidate = tl.minimum(tl.maximum(first + offset, LEAST), MOST)
-            error = tl.abs(rounded(decode(candidate, scale, low, scales_ptr), scales_ptr) - values)
+            candidate = tl.minimum(tl.maximum(first + offset, least), most)
+            decoded = rounded(decode(candidate, scale, low, scales_ptr, FORMAT), scales_ptr)
+            error = tl.abs(decoded - values)
             best = tl.where(error < least_error, candidate, best)
             least_error = tl.where(error < least_error, error, least_error)
-    codes = to_bits(best + SHIFTER) + FORMAT[1]
+    codes = to_bits(best + SHIFTER) + zero.to(tl.int32)
     if FORMAT[0] == 4:
         even, odd = tl.split(tl.reshape(codes & 15, (byte.shape[0], byte.shape[1], 2)))
         codes = even << 4 | odd
@@ -166,26 +200,41 @@ def dequantize(
     values_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     runs: tl.int64,
     FORMAT: tl.constexpr,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     group, element, byte, exists, byte_exists = locate(runs, FORMAT, RUNS, RUN)
-    codes = tl.load(codes_ptr + byte, byte_exists, other=0).to(tl.int32)
-    scale, low = load_grid(scales_ptr, mins_ptr, group, exists)
-    if FORMAT[0] == 4:
-        codes = tl.interleave(codes >> 4, codes & 15)
-    levels = to_float(codes | TWO_TO_23) - (2.0**23 + FORMAT[1])
-    store_floats(values_ptr + element, decode(levels, scale, low, scales_ptr), exists)
+    codes = load_codes(codes_ptr, byte, byte_exists, FORMAT[0])
+    scale, low, zero = load_grid(scales_ptr, offsets_ptr, group, exists, FORMAT)
+    levels = to_float(codes | TWO_TO_23) - (2.0**23 + zero)
+    store_floats(values_ptr + element, decode(levels, scale, low, scales_ptr, FORMAT), exists)
+
+
+@triton.jit
+def look_up(
+    values_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    runs: tl.int64,
+    FORMAT: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """Decodes a table format: x = table[code] * scale."""
+    group, element, byte, exists, byte_exists = locate(runs, FORMAT, RUNS, RUN)
+    levels = tl.load(table_ptr + load_codes(codes_ptr, byte, byte_exists, FORMAT[0]))
+    store_floats(values_ptr + element, levels * load_floats(scales_ptr + group, exists), exists)
 
 
 @triton.jit
 def decode_runs(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     first: tl.tensor,
     run: tl.tensor,
     FORMAT: tl.constexpr,
@@ -202,11 +251,14 @@ def decode_runs(
     SHARES_SHIFTS: tl.constexpr = BITS == 4 and scales_ptr.dtype.element_ty != tl.float32
     words = load_words(codes_ptr + first * (WORDS * 4), run, None, WORDS)
     first_group, group = first // PER_GROUP, (run.to(tl.uint32) // PER_GROUP).to(tl.int32)
-    span = (1 << BITS) / widen(load_each(scales_ptr + first_group, group))
-    if mins_ptr is None:
+    scale = widen(load_each(scales_ptr + first_group, group))
+    span = (1 << BITS) * scale if FORMAT[4] else (1 << BITS) / scale
+    if offsets_ptr is None:
         offset = span * -1.5
+    elif FORMAT[4]:
+        offset = -scale * widen(load_each(offsets_ptr + first_group, group)) - span
     else:
-        offset = widen(load_each(mins_ptr + first_group, group)) - span
+        offset = widen(load_each(offsets_ptr + first_group, group)) - span
     # The compiler cannot know that this is ONE, so it masks and merges in one instruction.
     one = ONE | (first >> 63).to(tl.int32)
     weights: tl.tuple = ()

@@ -22,17 +22,20 @@ def _launch(program: Any, count: int, /, *args: Any, **constants: Any) -> None:
 
 
 def _format(packing: IntegerPacking) -> tuple[int, ...]:
-    return packing.bits, packing.zero_code, *packing.folded[1:]
+    return packing.bits, packing.zero_code, *packing.folded[1:], packing.ZERO_POINT
 
 
-def _elementwise(
-    program: Any, packing: IntegerPacking, values: torch.Tensor, parts: Parts, **constants: Any
+def _stored(packing: IntegerPacking, parts: Parts) -> tuple[Any, Any, Any]:
+    return parts["codes"], parts["scales"], parts.get(packing.offsets)
+
+
+def elementwise(
+    program: Any, format: tuple[int, ...], values: torch.Tensor, *stored: Any, **constants: Any
 ) -> None:
-    run = math.gcd(packing.group_size, _LONGEST_RUN)
+    run = math.gcd(format[2], _LONGEST_RUN)
     runs, per_tile = values.numel() // run, _TILE_ELEMENTS // run
-    tensors = values, parts["codes"], parts["scales"], parts.get("mins")
-    constants.update(FORMAT=_format(packing), RUNS=per_tile, RUN=run)
-    _launch(program, -(-runs // per_tile), *tensors, runs, **constants)
+    constants.update(FORMAT=format, RUNS=per_tile, RUN=run)
+    _launch(program, -(-runs // per_tile), values, *stored, runs, **constants)
 
 
 def quantize(
@@ -40,20 +43,21 @@ def quantize(
 ) -> None:
     width = min(triton.next_power_of_2(packing.group_size), 64)
     groups, per_program = out["scales"].numel(), _TILE_ELEMENTS // width
+    stored = _stored(packing, out)
     _launch(
         programs.measure,
         triton.cdiv(groups, per_program),
-        *(values, *(ranges or (None, None)), out["scales"], out.get("mins"), groups),
+        *(values, *(ranges or (None, None)), *stored[1:], groups),
         FORMAT=_format(packing),
-        LARGEST=torch.finfo(packing.dtype).max,
+        LIMIT=packing.smallest_scale if packing.ZERO_POINT else torch.finfo(packing.dtype).max,
         GROUPS=per_program,
         WIDTH=width,
     )
-    _elementwise(programs.encode, packing, values, out, NEAREST=packing.nearest_codes)
+    elementwise(programs.encode, _format(packing), values, *stored, NEAREST=packing.nearest_codes)
 
 
 def dequantize(packing: IntegerPacking, parts: Parts, out: torch.Tensor) -> None:
-    _elementwise(programs.dequantize, packing, out, parts)
+    elementwise(programs.dequantize, _format(packing), out, *_stored(packing, parts))
 
 
 def can_multiply(packing: IntegerPacking, input_dim: int) -> bool:
@@ -64,8 +68,5 @@ def can_multiply(packing: IntegerPacking, input_dim: int) -> bool:
 def multiply(
     packing: IntegerPacking, inputs: torch.Tensor, parts: Parts, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    format = packing.bits, packing.zero_code, packing.group_size, 1
-    stored = parts["codes"], parts["scales"], parts.get("mins"), None
-    return products.multiply(
-        inputs, bias, *stored, DECODE=programs.decode_runs, FORMAT=format, FACTOR=1.0
-    )
+    format = {"DECODE": programs.decode_runs, "FORMAT": _format(packing), "FACTOR": 1.0}
+    return products.multiply(inputs, bias, *_stored(packing, parts), None, **format)

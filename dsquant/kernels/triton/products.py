@@ -4,7 +4,7 @@ A program takes ROWS rows. Each of its threads, or lanes, decodes a run of RUN w
 once, and multiplies it by every token in float32. Tensors are [tokens, rows, lanes], with the
 first two axes in a thread's registers. A format supplies the function
 
-    DECODE(codes_ptr, scales_ptr, mins_ptr, first, run, FORMAT)
+    DECODE(codes_ptr, scales_ptr, offsets_ptr, first, run, FORMAT)
 
 which gives the RUN floats of the runs numbered `first + run`, where `first` starts a row.
 """
@@ -67,7 +67,7 @@ def input_at(words: tl.tuple, AT: tl.constexpr, like_ptr: tl.tensor) -> tl.tenso
 
 @triton.jit(
     do_not_specialize=["tokens", "rows", "runs", "divisor_stride"],
-    do_not_specialize_on_alignment=["bias_ptr", "scales_ptr", "mins_ptr", "divisors_ptr"],
+    do_not_specialize_on_alignment=["bias_ptr", "scales_ptr", "offsets_ptr", "divisors_ptr"],
 )
 def multiply_runs(
     out_ptr: tl.tensor,
@@ -75,7 +75,7 @@ def multiply_runs(
     bias_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
-    mins_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
     divisors_ptr: tl.tensor,
     tokens: tl.int32,
     rows: tl.int64,
@@ -99,7 +99,9 @@ def multiply_runs(
     while done < runs:
         wanted = done + tl.arange(0, LANES)[None, None, :]
         run = tl.minimum(wanted, runs - 1)
-        weights = DECODE(codes_ptr, scales_ptr, mins_ptr, first_row * runs, row_start + run, FORMAT)
+        weights = DECODE(
+            codes_ptr, scales_ptr, offsets_ptr, first_row * runs, row_start + run, FORMAT
+        )
         words = load_words(inputs_ptr, token_start + run, wanted < runs, INPUT_WORDS)
         for at in tl.static_range(RUN):
             totals += weights[at] * input_at(words, at, inputs_ptr)
@@ -121,7 +123,7 @@ def multiply(
     bias: Tensor | None,
     codes: Tensor,
     scales: Tensor,
-    mins: Tensor | None,
+    offsets: Tensor | None,
     divisors: Tensor | None,
     **format: Any,
 ) -> Tensor:
@@ -132,7 +134,7 @@ def multiply(
     (tokens, width), rows = inputs.shape, codes.shape[0]
     out, warps = inputs.new_empty(tokens, rows), 1 if width <= _NARROW else 4
     bias = None if bias is None else bias.contiguous()
-    tensors = out, _aligned(inputs.contiguous()), bias, _aligned(codes), scales, mins, divisors
+    tensors = out, _aligned(inputs.contiguous()), bias, _aligned(codes), scales, offsets, divisors
     sizes = tokens, rows, width // RUN.value, int(divisors is not None and divisors.numel() > 1)
     with _on(inputs.device):
         multiply_runs[(-(-rows // ROWS.value),)](
