@@ -4,13 +4,15 @@ VENV := $(CURDIR)/.venv
 BIN := $(VENV)/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
 # A module's tests share their fixtures, so each module goes to one worker, in the order collected.
-PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+WORKERS := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" $(WORKERS)
 MARKERS := not exhaustive
+OLDER := deepspeed-0.18.4 deepspeed-0.19.6 transformers-4.57.6 transformers-5.1.0 torch-2.11.0
 export PATH := $(BIN):$(PATH)
 # Without the bytecode, every process of the tests would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-quick suite gpu smoke lint benchmark libaio async-io
+.PHONY: demo test test-all test-versions test-quick suite gpu smoke lint benchmark libaio async-io
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
@@ -21,6 +23,14 @@ test: .venv/installed-dev
 
 test-all:
 	$(MAKE) --no-print-directory test MARKERS=
+	$(MAKE) --no-print-directory test-versions
+
+test-versions: $(OLDER:%=test-on-%)
+
+# The tests that are marked for this package. DeepSpeed's versions cannot share a build of its op.
+test-on-%: .venvs/%/installed
+	OMP_NUM_THREADS=1 TORCH_EXTENSIONS_DIR="$(CURDIR)/.venvs/$*/extensions" \
+	  .venvs/$*/bin/python -m pytest $(WORKERS) -m "$(firstword $(subst -, ,$*))_versions and $(MARKERS)"
 
 suite: lint
 	$(PYTEST) --durations=10 -m "$(MARKERS)"
@@ -70,4 +80,13 @@ libaio:
 .venv/installed-dev: .venv/installed
 	"$(BIN)/python" -c "import triton" 2>/dev/null || [ "$$(uname)" != Linux ] || $(INSTALL) triton==3.6.0
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+# An older version of one package, and of what that needs. All else comes from .venv.
+.PRECIOUS: .venvs/%/installed
+.venvs/%/installed: .venv/installed-dev
+	"$(BIN)/python" -m venv --clear --without-pip $(@D)
+	"$(BIN)/python" -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	  > "$$(echo $(@D)/lib/python*/site-packages)/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-build-isolation $(subst -,==,$*)
 	touch $@

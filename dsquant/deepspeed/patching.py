@@ -31,6 +31,7 @@ FEATURES = {
     "quantized weights": (*_ENGINE, *(f"weights.{name}:PATCHES" for name in _WEIGHTS)),
     "post_init_quant": ("jobs:PATCHES",),
 }
+_SWAP = "deepspeed.runtime.swap_tensor"
 # Short names for what is wrapped most.
 OWNERS = {
     "Engine": "deepspeed.runtime.engine.DeepSpeedEngine",
@@ -39,6 +40,8 @@ OWNERS = {
     "stage3": "deepspeed.runtime.zero.stage3",
     "Init": "deepspeed.runtime.zero.partition_parameters.Init",
     "partition_parameters": "deepspeed.runtime.zero.partition_parameters",
+    "OptimizerSwapper": f"{_SWAP}.partitioned_optimizer_swapper.PartitionedOptimizerSwapper",
+    "ParameterSwapper": f"{_SWAP}.partitioned_param_swapper.AsyncPartitionedParameterSwapper",
 }
 
 

@@ -12,7 +12,6 @@ from transformers.modeling_utils import set_zero3_state
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.hf.files import CONFIG, GENERATION_CONFIG
-from dsquant.utils.heap import large_blocks_mapped
 
 
 def read_config(folder: Path, name: str = CONFIG) -> Any:
@@ -38,7 +37,6 @@ def refuse_remote_attention(config: Any, where: str) -> None:
             refuse_remote_attention(part, where)
 
 
-@large_blocks_mapped()
 def build(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:
     """`model_class` is a model's or an Auto class; by default the one that `config` names."""
     model_class = model_class or _named_class(config)

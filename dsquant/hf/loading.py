@@ -16,7 +16,7 @@ from dsquant.hf import empty_model, fp_quant
 from dsquant.hf.files import Files, checksum, locate
 from dsquant.hf.stored import Stored, may_be_missing, may_be_unused
 from dsquant.tensors import QuantizedWeight
-from dsquant.utils.heap import large_blocks_mapped
+from dsquant.utils.heap import release_free_memory
 from dsquant.utils.log import announce
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.layers import replace_weight
@@ -253,7 +253,6 @@ class _Loading:
             else:
                 request.require_same(name, packed)
 
-    @large_blocks_mapped()
     def fill(self, device: torch.device | str, choose: RangeChooser, place: Place | None) -> None:
         model = self.model
         for names in empty_model.slots(model):
@@ -262,6 +261,7 @@ class _Loading:
             for name in self._fp4.convert(names, device):
                 if place and isinstance(self._tensor(name), nn.Parameter):
                     place(model, name, model.get_parameter(name))
+            release_free_memory()
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))

@@ -80,11 +80,6 @@ def _read_manifest(folder: Path) -> Manifest:
 def _require_fit(
     saved: Manifest, ours: RunIdentity, set_by: Mapping[str, str], folder: Path
 ) -> None:
-
-
-def _require_fit(
-    saved: Manifest, ours: RunIdentity, set_by: Mapping[str, str], folder: Path
-) -> None:
     if saved.engine != ours.engine:
         raise CheckpointError(
             f"{folder} was saved under {saved.engine}, and this run is under {ours.engine}"

@@ -27,9 +27,10 @@ _WITH_MANIFESTS: weakref.WeakSet[Any] = weakref.WeakSet()
 PATCHES = Patches(
     when=lambda engine: _takes_part(engine),
     needs={
-        "Engine": "_get_rank_zero_ckpt_name _get_mp_rank_zero_checkpoint_names _get_expert_ckpt_name "
-        "_get_optimizer_ckpt_name _get_zero_param_shapes _copy_recovery_script _load_checkpoint "
-        "_load_zero_checkpoint _commit_decoupled_checkpoint checkpoint_engine param_names"
+        "Engine": "_get_rank_zero_ckpt_name _get_mp_rank_zero_checkpoint_names "
+        "_get_expert_ckpt_name _get_optimizer_ckpt_name _get_zero_param_shapes "
+        "_copy_recovery_script _load_checkpoint _load_zero_checkpoint "
+        "_commit_decoupled_checkpoint checkpoint_engine param_names"
     },
 )
 

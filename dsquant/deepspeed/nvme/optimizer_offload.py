@@ -23,11 +23,13 @@ from dsquant.utils.ranks import failing_together
 PATCHES = Patches(
     when=swapper_of,
     needs={
-        "Stage3": "_writeback_swap_state _swappable_optimizer_subgroup _set_fp32_optimizer_param_groups "
-        "_reassign_or_swap_out_partitioned_parameters params_in_nvme_and_cpu swap_optimizer",
-        "deepspeed.runtime.swap_tensor.partitioned_optimizer_swapper.PartitionedOptimizerSwapper": "_get_param_swap_info _get_state_tensors _io_aligned_numel _swap_out_unpinned_tensors "
-        "_retrieve_unswapped_grad_partitions swap_in_optimizer_state swap_out_optimizer_state "
-        "swap_out_gradients writeback_optimizer_state_and_gradients release_swap_buffers",
+        "Stage3": "_writeback_swap_state _swappable_optimizer_subgroup params_in_nvme_and_cpu "
+        "_set_fp32_optimizer_param_groups _reassign_or_swap_out_partitioned_parameters "
+        "swap_optimizer",
+        "OptimizerSwapper": "_get_param_swap_info _get_state_tensors _io_aligned_numel "
+        "_swap_out_unpinned_tensors _retrieve_unswapped_grad_partitions swap_in_optimizer_state "
+        "swap_out_optimizer_state swap_out_gradients writeback_optimizer_state_and_gradients "
+        "release_swap_buffers",
     },
 )
 

@@ -27,9 +27,9 @@ _LOCK_LESS = "lower offload_param.buffer_size or buffer_count"
 _swappers: "weakref.WeakSet[ParameterSwapper]" = weakref.WeakSet()
 PATCHES = Patches(
     needs={
-        "deepspeed.runtime.swap_tensor.partitioned_param_swapper.AsyncPartitionedParameterSwapper": "_allocate_and_return_buffers_for_swap_in _update_inflight_swap_in _io_aligned_numel "
-        "param_id_to_numel param_id_to_swap_buffer available_buffer_ids inflight_params "
-        "pending_reads pending_writes invalid_buffer id_to_path min_aio_bytes"
+        "ParameterSwapper": "_allocate_and_return_buffers_for_swap_in _update_inflight_swap_in "
+        "_io_aligned_numel param_id_to_numel param_id_to_swap_buffer available_buffer_ids "
+        "inflight_params pending_reads pending_writes invalid_buffer id_to_path min_aio_bytes"
     }
 )
 
