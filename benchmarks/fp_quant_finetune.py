@@ -17,8 +17,8 @@ from torch.nn import functional
 
 import dsquant
 from dsquant.cli.data import python_documentation
-from dsquant.cli.quantize.command import spread
 from dsquant.hf import models
+from dsquant.hf.models import spread
 
 HELD_OUT_LENGTH = 512
 DEFAULT = {"forward_dtype": "mxfp4", "forward_method": "quest", "backward_dtype": "mxfp8"}

@@ -15,8 +15,8 @@ from deepspeed.inference.quantization.utils import DeQuantizer, Quantizer
 
 import dsquant
 from dsquant.cli.data import python_documentation
-from dsquant.cli.quantize.command import spread
 from dsquant.hf import models
+from dsquant.hf.models import spread
 from dsquant.observers import MSEObserver
 from dsquant.weights.selection import select_weights
 

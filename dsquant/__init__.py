@@ -14,6 +14,7 @@ from dsquant.weights import dequantize_weights, quantize_weights
 from dsquant.weights.fp_quant import FPQuantConfig, FPQuantLinear, to_fp_quant
 
 if TYPE_CHECKING:
+    from dsquant.hf.export import export_model
     from dsquant.hf.loading import load_model
     from dsquant.hf.saving import save_model
     from dsquant.hf.trainer import trainer_optimizer
@@ -31,6 +32,7 @@ __all__ = [
     "QuantizedState",
     "QuantizedWeight",
     "dequantize_weights",
+    "export_model",
     "load_model",
     "memory_report",
     "observers",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Imported on first use, since transformers takes seconds and may be absent.
 _NEEDS_TRANSFORMERS = {
+    "export_model": ("export",),
     "load_model": ("loading",),
     "save_model": ("saving",),
     "trainer_optimizer": ("trainer", "4.57"),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import dsquant
 from dsquant import hf
-from dsquant.cli import convert, doctor, generate, plan, quantize, train
+from dsquant.cli import convert, doctor, export, generate, plan, quantize, train
 from dsquant.errors import DSQuantError
 
 
@@ -16,7 +16,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # DeepSpeed's launcher puts this before the command.
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, generate, quantize, convert, plan, doctor):
+    for command in (train, generate, quantize, export, convert, plan, doctor):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

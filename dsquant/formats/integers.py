@@ -81,6 +81,9 @@ class IntegerPacking(GroupedPacking):
 
     @functools.cached_property
     def parts(self) -> dict[str, Part]:
+        return self._grid_parts()
+
+    def _grid_parts(self) -> dict[str, Part]:
         zero_byte = self.zero_code * (0x11 if self.bits == 4 else 1)
         parts = {
             "codes": self.part(torch.uint8, -1, 8 // self.bits, zero_byte),
@@ -121,7 +124,7 @@ class ZeroPointPacking(IntegerPacking):
 
     @functools.cached_property
     def parts(self) -> dict[str, Part]:
-        parts = IntegerPacking.parts.func(self)
+        parts = self._grid_parts()
         if self.order_rows is not None:
             parts["order"] = self.part(torch.int32, 0, self.order_rows)
         return parts

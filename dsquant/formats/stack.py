@@ -17,6 +17,7 @@ class StackPacking(Packing):
     """
 
     KERNELS = "stacks"
+    VERSION = 2
 
     matrix: Packing
     transposed: bool

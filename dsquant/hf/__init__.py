@@ -15,6 +15,7 @@ def install_import_hooks() -> None:
     wrapt.register_post_import_hook("dsquant.hf.accelerator:install", "accelerate")
     wrapt.register_post_import_hook("dsquant.hf.experts:register", "transformers.integrations.moe")
     wrapt.register_post_import_hook("dsquant.hf.experts:join_peft", "peft.tuners.lora.layer")
+    wrapt.register_post_import_hook("dsquant.hf.peft_merge:install", "peft.tuners.lora.layer")
     wrapt.register_post_import_hook(
         "dsquant.hf.decay_groups:install", "transformers.integrations.deepspeed"
     )

@@ -44,14 +44,16 @@ def _activate_lora(original: Callable[..., Any], wrapper: Any, args: Any, kwargs
 @contextlib.contextmanager
 def _adapted(wrapper: Any, config: Any, active_adapters: list[str]) -> Iterator[None]:
     before = config.adapters
-    config.adapters += tuple(_read(wrapper, n) for n in active_adapters if n in wrapper.lora_A)
+    config.adapters += tuple(
+        read_adapter(wrapper, n) for n in active_adapters if n in wrapper.lora_A
+    )
     try:
         yield
     finally:
         config.adapters = before
 
 
-def _read(wrapper: Any, name: str) -> experts.Adapter:
+def read_adapter(wrapper: Any, name: str) -> experts.Adapter:
     """peft's A is [experts * rank, inputs], and its B is [outputs, rank * experts]."""
     a = wrapper.lora_A[name].weight.unflatten(0, (wrapper.num_experts, -1))
     b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)

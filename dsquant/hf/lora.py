@@ -1,10 +1,11 @@
 """LoRA adapters, through peft."""
 
+import contextlib
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 import safetensors
@@ -14,8 +15,10 @@ from dsquant import config
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.utils.log import announce
 from dsquant.weights.layers import packed_slots
+from dsquant.weights.settings import WeightSettings, read_weight_settings
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+BASE_FILE = "dsquant_base.json"
 
 
 class LoraSettings(pydantic.BaseModel):
@@ -93,23 +96,59 @@ def require_adapters(folder: Path) -> None:
             raise CheckpointError(f"{folder / name} is missing")
 
 
-def load_adapters(model: Any, folder: Path) -> torch.nn.Module:
-    """peft only warns of an adapter that the files lack, and passes over one too many."""
+def adapter_settings(folder: Path) -> Any:
     require_adapters(folder)
     peft = _peft()
-    try:
+    with _naming(folder):
         settings = peft.PeftConfig.from_pretrained(str(folder))
         # Other kinds load further files, and megatron_config imports a module that it names.
         if type(settings) is not peft.LoraConfig or settings.megatron_config:
             raise ValueError("they are not plain LoRA")
-        adapted = peft.get_peft_model(model, settings)
-        result = adapted.load_adapter(str(folder), adapted.active_adapter, torch_device="cpu")
-    except (ValueError, TypeError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"cannot load the adapters in {folder}: {error}") from error
+    return settings
+
+
+def load_adapters(model: Any, folder: Path, assign: bool = False) -> Any:
+    """peft only warns of an adapter that the files lack, and passes over one too many."""
+    settings = adapter_settings(folder)
+    with _naming(folder):
+        adapted = _peft().get_peft_model(model, settings, low_cpu_mem_usage=assign)
+        result = adapted.load_adapter(
+            str(folder), adapted.active_adapter, torch_device="cpu", low_cpu_mem_usage=assign
+        )
     if odd := [*result.missing_keys, *result.unexpected_keys]:
         raise CheckpointError(f"the adapters in {folder} are of another model: see {odd[0]}")
-    frozen: torch.nn.Module = adapted.requires_grad_(False).eval()
-    return frozen
+    return adapted.requires_grad_(False).eval()
+
+
+@contextlib.contextmanager
+def _naming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"cannot load the adapters in {folder}: {error}") from error
+
+
+class _Base(pydantic.BaseModel):
+    version: Literal[1]
+    dtype: Literal["float32", "bfloat16", "float16"]
+    weights: dict[str, Any]
+
+
+def describe_base(folder: Path, weights: WeightSettings, dtype: torch.dtype) -> None:
+    """Record beside the adapters how their frozen model was quantized."""
+    stated, name = weights.model_dump(exclude_none=True), str(dtype).removeprefix("torch.")
+    record = _Base.model_validate({"version": 1, "dtype": name, "weights": stated})
+    (folder / BASE_FILE).write_text(record.model_dump_json(indent=1), encoding="utf-8")
+
+
+def base_arguments(folder: Path | None) -> dict[str, Any]:
+    """For `load_model`, to get the model that these adapters were trained over."""
+    if folder is None or not (path := folder / BASE_FILE).exists():
+        return {"format": None}
+    record = config.parse(_Base, config.read_config(path), f"cannot read {path}")
+    arguments = read_weight_settings(record.weights, str(path)).arguments()
+    stated = {key: value for key, value in arguments.items() if value is not None}
+    return stated | {"dtype": getattr(torch, record.dtype)}
 
 
 def _peft() -> Any:

@@ -12,12 +12,14 @@ import torch
 import transformers
 
 from dsquant.errors import ConfigError
-from dsquant.hf import empty_model
+from dsquant.hf import empty_model, foreign
 from dsquant.hf.files import PACKED_INDEX
 from dsquant.hf.loading import load_model
 from dsquant.hf.tokens import token_stream as token_stream
 
 _BYTES = 256
+_SAMPLE_LENGTH = 512
+_NEVER_DECODED = ("awq", "bitsandbytes", "compressed-tensors", "gptq")  # by from_pretrained
 
 
 class LanguageModel(NamedTuple):
@@ -68,6 +70,8 @@ def _in_float32(name: str) -> Any:
             raise ValueError("it holds adapters; name their base model, or a merged one")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         empty_model.refuse_remote_attention(config, name)
+        if foreign.method_of(config) in _NEVER_DECODED:
+            raise ValueError('it is quantized, so only adapters can be trained: see "lora"')
         try:
             return transformers.AutoModelForCausalLM.from_pretrained(
                 name,
@@ -91,6 +95,21 @@ def load_tokenizer(name: str) -> Any:
     if not tokenizer("text", add_special_tokens=False).input_ids:
         raise ConfigError(f"the model {name!r} comes without a tokenizer")
     return tokenizer
+
+
+def sample(
+    tokenizer: Any, documents: Sequence[str], config: Any, count: int, device: torch.device
+) -> list[torch.Tensor]:
+    """Batches for calibration, of about `count` tokens in all."""
+    length = int(min(_SAMPLE_LENGTH, positions(config)))
+    return [each.to(device) for each in spread(token_stream(tokenizer, documents), count, length)]
+
+
+def spread(tokens: torch.Tensor, count: int, length: int) -> list[torch.Tensor]:
+    """Batches of one sequence, about `count` tokens in all, from all over the text."""
+    sequences = tokens.long().split(min(length, count))
+    wanted = min(math.ceil(count / length), len(sequences))
+    return [sequences[number * len(sequences) // wanted][None] for number in range(wanted)]
 
 
 def printer(tokenizer: Any, skip_prompt: bool) -> Any:

@@ -6,7 +6,7 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,11 +18,13 @@ from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.hf import empty_model, files, fp_quant
 from dsquant.tensors import QuantizedWeight
 from dsquant.utils.files import atomically, sync, write_text
+from dsquant.utils.locking import locked
 from dsquant.weights.flat_parameter import layout_of
 
 Tensors = dict[str, torch.Tensor]
+Named = Iterable[tuple[str, torch.Tensor]]
 
-_SHARD_BYTES = 2**31  # at most this much is copied from a GPU at a time
+_SHARD_BYTES = 2**31  # at most this much is held for writing
 _SHARD = re.compile(r"weights-(\d+)-\d+\.safetensors")
 _MODELS = (files.PACKED_INDEX, files.INDEX, files.SINGLE_FILE, "pytorch_model.bin")
 
@@ -43,21 +45,50 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
     fp_quant.describe(model, config)
     tensors, packed = _plain_tensors(model)
     _require_loadable(model, config)
-    texts = {files.CONFIG: config.to_json_string()}
-    if model.can_generate():
-        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
+    texts = texts_of(model, config)
     index = folder / (files.PACKED_INDEX if packed else files.INDEX)
-    try:
+    with naming_failures(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             _require_replaceable(index, texts[files.CONFIG])
-            _write(index, tensors, packed, texts)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"cannot write {folder}: {error}") from error
+            write_files(index, tensors.items(), texts, packed)
+
+
+def texts_of(model: Any, config: Any) -> dict[str, str]:
+    texts = {files.CONFIG: config.to_json_string()}
+    if model.can_generate():
+        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
+    return texts
 
 
 def models_in(folder: Path) -> list[Path]:
     return [folder / name for name in _MODELS if (folder / name).exists()]
+
+
+@contextlib.contextmanager
+def claimed(output: Path) -> Iterator[None]:
+    """Lock the output before the slow work starts. After a failure, remove new, empty folders."""
+    new = [folder for folder in (output, *output.parents) if not folder.exists()]
+    try:
+        with locked(output):
+            if models_in(output):
+                raise ConfigError(f"{output} holds a model already. Name a new folder.")
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            for folder in new:
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def naming_failures(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        is_bare = type(error) is Exception  # as tokenizers raises
+        if is_bare or isinstance(error, OSError | safetensors.SafetensorError):
+            raise CheckpointError(f"cannot write {folder}: {error}") from error
+        raise
 
 
 def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
@@ -133,28 +164,29 @@ def _require_replaceable(index: Path, config: str) -> None:
         raise ConfigError(f"{index.parent} holds another model. Name a new folder.")
 
 
-def _write(index: Path, tensors: Tensors, packed: dict[str, Any], texts: dict[str, str]) -> None:
-    folder, homes, crc32 = index.parent, dict[str, str](), dict[str, int]()
+def write_files(
+    index: Path, tensors: Named, texts: dict[str, str], packed: dict[str, Any] | None = None
+) -> None:
+    """Without `packed`, the index has no part of ours: its names are not the model's own."""
+    folder, homes, crc32, size = index.parent, dict[str, str](), dict[str, int](), 0
     old = {file: match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))}
     save = 1 + max((int(match[1]) for match in old.values()), default=0)
     with atomically(index) as new_index, contextlib.ExitStack() as undo:
-        for number, names in enumerate(_shards(tensors), 1):
+        for number, shard in enumerate(_shards(tensors), 1):
             path = folder / f"weights-{save}-{number:05}.safetensors"
             undo.callback(path.unlink, missing_ok=True)
-            shard = {name: _own_memory(tensors[name]) for name in names}
             path.touch()
             mode = path.stat().st_mode
             safetensors.torch.save_file(shard, path, {"format": "pt"})
             path.chmod(mode)  # safetensors leaves a file that only its owner can read
             sync(path)
-            homes |= dict.fromkeys(names, path.name)
-            crc32 |= {name: files.checksum(tensor) for name, tensor in shard.items()}
-            del shard
-        listing = files.Index(
-            metadata={"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-            weight_map=homes,
-            dsquant=files.Saved(version=files.VERSION, crc32=crc32, packed=packed),
-        )
+            homes |= dict.fromkeys(shard, path.name)
+            size += sum(tensor.nbytes for tensor in shard.values())
+            if packed is not None:
+                crc32 |= {name: files.checksum(tensor) for name, tensor in shard.items()}
+        listing = files.Index(metadata={"total_size": size}, weight_map=homes)
+        if packed is not None:
+            listing.dsquant = files.Saved(version=files.VERSION, crc32=crc32, packed=packed)
         new_index.write_text(listing.model_dump_json(indent=1), encoding="utf-8")
         for name, text in texts.items():
             write_text(folder / name, text)
@@ -163,16 +195,17 @@ def _write(index: Path, tensors: Tensors, packed: dict[str, Any], texts: dict[st
         file.unlink()
 
 
-def _shards(tensors: Tensors) -> list[list[str]]:
-    shards: list[list[str]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if not shards or tensor.nbytes > room:
-            shards.append([])
+def _shards(tensors: Named) -> Iterator[Tensors]:
+    """One dict, which is emptied between shards."""
+    shard, room = Tensors(), _SHARD_BYTES
+    for name, tensor in tensors:
+        if shard and tensor.nbytes > room:
+            yield shard
+            shard.clear()
             room = _SHARD_BYTES
-        shards[-1].append(name)
+        shard[name] = _own_memory(tensor)
         room -= tensor.nbytes
-    return shards
+    yield shard
 
 
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:

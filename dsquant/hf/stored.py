@@ -13,6 +13,9 @@ from dsquant.errors import CheckpointError, DSQuantError
 from dsquant.formats.packing import Packing
 from dsquant.hf.experts import keys_by_expert
 from dsquant.hf.files import Files
+from dsquant.hf.foreign import ForeignFiles
+from dsquant.hf.foreign.placing import packed_weights
+from dsquant.hf.foreign.source import ForeignWeight
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
 
@@ -30,19 +33,37 @@ _COMPUTED = (
 class Stored(Mapping[str, torch.Tensor]):
     """Reads a tensor when it is asked for. `outlines` has each one's shape and dtype."""
 
-    def __init__(self, files: Files, model: Any) -> None:
+    def __init__(self, files: Files | ForeignFiles, model: Any) -> None:
         self.folder, self.outlines = files.folder, dict[str, torch.Tensor]()
         self.packings: dict[str, Packing] = {}
+        self.decoded: list[str] = []  # packed by another library, and held in floats here
         self._read, self._recipes = files.read, dict[str, Recipe]()
+        self._keys: dict[str, str] = {}  # of the tensors that are only renamed
         self._by_expert: dict[str, list[tuple[str, ...]]] = {}
+        self._foreign: dict[str, ForeignWeight] = {}
         self._spare: dict[str, torch.Tensor] = {}
+        packed_keys = files.packings.keys() if isinstance(files, ForeignFiles) else set()
+        used: list[str] = []
+
+        def outline_of(key: str) -> torch.Tensor:
+            used.append(key)
+            return files.outlines[key]
+
         for recipe in self._as_saved(files) if files.saved else self._converted(files, model):
-            for name, outline in recipe(files.outlines.__getitem__).items():
+            used.clear()
+            for name, outline in recipe(outline_of).items():
                 if name in self._recipes:
                     raise CheckpointError(f"{self.folder} holds {name} twice, under two names")
                 self._recipes[name], self.outlines[name] = recipe, outline
+                self.decoded += [] if packed_keys.isdisjoint(used) else [name]
+        if isinstance(files, ForeignFiles):
+            self._foreign = packed_weights(files, model, {**self._keys, **self._by_expert})
+            self.packings = {name: weight.packing for name, weight in self._foreign.items()}
+            self.decoded = [name for name in self.decoded if name not in self._foreign]
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if weight := self._foreign.get(name):
+            return QuantizedWeight(weight.packing, weight.repack())
         if name not in self._spare:  # a stored tensor may be split into several
             self._spare = self._recipes[name](self._read)
         return self._spare.pop(name)
@@ -51,7 +72,7 @@ class Stored(Mapping[str, torch.Tensor]):
         """The slices of a stack. Where the files hold them apart, one is read at a time."""
         if by_expert := self._by_expert.get(name):
             return (torch.cat([self._read(key) for key in keys]) for keys in by_expert)
-        return iter(self[name])
+        return iter(self[name].unbind())
 
     def __contains__(self, name: object) -> bool:
         return name in self._recipes
@@ -65,7 +86,7 @@ class Stored(Mapping[str, torch.Tensor]):
     def forget(self, name: str) -> None:
         del self._recipes[name], self.outlines[name]
 
-    def _as_saved(self, files: Files) -> Iterator[Recipe]:
+    def _as_saved(self, files: Files | ForeignFiles) -> Iterator[Recipe]:
         plain = dict.fromkeys(files.outlines)
         for name, described in (files.saved.packed if files.saved else {}).items():
             packing = self.packings[name] = Packing.from_dict(described, f"{name} in {self.folder}")
@@ -81,7 +102,7 @@ class Stored(Mapping[str, torch.Tensor]):
         weight_kernels.check(packing, parts, f"{name} in {self.folder}")
         return {name: QuantizedWeight(packing, parts)}
 
-    def _converted(self, files: Files, model: Any) -> Iterator[Recipe]:
+    def _converted(self, files: Files | ForeignFiles, model: Any) -> Iterator[Recipe]:
         loading: Any = core_model_loading
         transforms = conversion_mapping.get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
@@ -93,8 +114,12 @@ class Stored(Mapping[str, torch.Tensor]):
             name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
             if name not in wanted and key in wanted:
                 name, pattern = key, None
-            if pattern is None or name not in wanted:
-                yield functools.partial(_renamed, key, name if name in wanted else key)
+            if name not in wanted:
+                if not (isinstance(files, ForeignFiles) and files.is_empty_bias(key)):
+                    yield functools.partial(_renamed, key, key)
+            elif pattern is None:
+                self._keys[name] = key
+                yield functools.partial(_renamed, key, name)
             else:
                 sources.setdefault(name, []).append((key, pattern))
         for name, keys in sources.items():

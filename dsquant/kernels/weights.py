@@ -126,7 +126,7 @@ def product(
 
 def _is_direct(packing: Packing, inputs: Tensor, input_dim: int) -> bool:
     """`multiply` does not round decoded values to their dtype, which finer inputs would show."""
-    return (
+    return bool(
         0 < len(inputs) <= FEW_TOKENS
         and inputs.dtype in WEIGHT_DTYPES
         and torch.finfo(inputs.dtype).eps >= torch.finfo(packing.dtype).eps

@@ -198,8 +198,7 @@ class QuantizedWeight(QuantizedTensor):
     def _check_write(cls, func: Any) -> None:
         raise UnsupportedError(
             f"{func} would change a quantized weight in place, and rounding would lose small "
-            "changes. To merge adapters or to train the weight, call "
-            "dsquant.dequantize_weights(model) first."
+            "changes. Call dsquant.dequantize_weights(model) first."
         )
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[torch.Tensor, ...], Packing]:

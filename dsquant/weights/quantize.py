@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -56,7 +56,9 @@ def quantize_weights(
         options: the format's own: `group_dim` and `symmetric` for the integers, and `activations`
             for FP4.
     """
-    slots, packings = plan_weights(model, format, group_size, include, exclude, experts, **options)
+    slots, packings = plan_weights(
+        model, (), format, group_size, include, exclude, experts, **options
+    )
     choose = RangeChooser(packings.values(), observer, calibration is not None)
     if calibration is not None:
         choose.importance = input_importance(model, slots, calibration)
@@ -73,14 +75,19 @@ def quantize_weights(
 
 def plan_weights(
     model: nn.Module,
+    packed: Container[str],
     format: str,
     group_size: int | None,
     include: Patterns,
     exclude: Patterns,
+    /,
     experts: bool | None = None,
     **options: Any,
 ) -> tuple[dict[str, Slot], dict[str, Packing]]:
-    """The chosen slots, and each distinct weight's packing under its first slot's name."""
+    """The chosen slots, and each distinct weight's packing under its first slot's name.
+
+    The layers named in `packed` will arrive packed, and so get no packing.
+    """
     if experts is not None and type(experts) is not bool:
         raise ConfigError(f"experts={experts!r}: should be true or false")
     slots = select_weights(model, include, exclude, experts=experts)
@@ -91,9 +98,12 @@ def plan_weights(
         )
     packings = {}
     for name, slot in distinct(slots).items():
-        _require_plain(name, slot)
-        packings[name] = slot_packing(name, slot, format, group_size, **options)
-    trainable = (slot.is_stack and slot.parameter.requires_grad for slot in slots.values())
+        if name not in packed:
+            _require_plain(name, slot)
+            packings[name] = slot_packing(name, slot, format, group_size, **options)
+    if not packings:  # the settings are checked all the same
+        packing_for(format, (0, 0), torch.float32, group_size=group_size, **options)
+    trainable = (slots[name].is_stack and slots[name].parameter.requires_grad for name in packings)
     if experts is None and any(trainable):
         announce(
             "the experts are quantized too, which freezes them. To train them, pass experts=False."

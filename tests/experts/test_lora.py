@@ -73,3 +73,10 @@ def test_the_recipes_targets(family, tmp_path):
         adapted(targets=["down_proj"], dropout=0.1)
     if family == "gpt_oss":
         assert adapted_stacks(adapted(dropout=0.1)) == set()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_merge_and_unload(family):
+    model = with_lora(quantize_weights(tiny(family)))
+    expected = logits(model)
+    torch.testing.assert_close(logits(model.merge_and_unload()), expected, rtol=1e-4, atol=1e-4)

@@ -10,8 +10,8 @@ import torch
 
 import dsquant
 from dsquant import cli
-from dsquant.cli.quantize.command import spread
 from dsquant.hf import models
+from dsquant.hf.models import spread
 from tests.hf.support import logits
 from tests.recipes.commands import edited, generation_configs, printed_in_rank
 from tests.simulated_gpu.ranks import own_device

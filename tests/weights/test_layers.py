@@ -269,7 +269,7 @@ def test_a_flat_weight_of_the_other_16_bit_dtype_is_refused():
         quantized(nn.Linear(64, 8).half()).load_state_dict(state)
 
 
-def test_peft_trains_adapters_and_merges_only_into_decoded_weights():
+def test_peft_trains_adapters_and_merges_them_without_rounding():
     import peft
 
     config = peft.LoraConfig(r=2, target_modules=["mlp.0"], init_lora_weights=False)
@@ -277,11 +277,11 @@ def test_peft_trains_adapters_and_merges_only_into_decoded_weights():
     assert not any("lora" in name for name in names(model))
     expected = model(TOKENS)
     assert all(grad.any() for grad in gradients(model, expected).values())
+    packed = len(names(model))
     for safe in (False, True):
-        with pytest.raises(DSQuantError, match="dequantize_weights"):
-            model.merge_adapter(safe_merge=safe)
-    assert_identical(model(TOKENS), expected)
-    torch.testing.assert_close(dequantize_weights(model).merge_and_unload()(TOKENS), expected)
+        merged = copy.deepcopy(model).merge_and_unload(safe_merge=safe)
+        torch.testing.assert_close(merged(TOKENS), expected)
+        assert len(names(merged)) == packed - 1
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The frozen model under LoRA. Checkpoints leave it out, and hold its checksum instead."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ class Base:
         adapters = {f"lora.{key}": value for key, value in self._lora.model_dump().items()}
         weights = self._weights and self._weights.model_dump(exclude_none=True)
         return {**adapters, "weights": weights, "the frozen weights": f"{self._crc32:08x}"}
+
+    def describe(self, adapter_folder: Path) -> None:
+        if self._weights:
+            lora.describe_base(adapter_folder, self._weights, self._dtype)
 
     def _take(self, model: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
         parts = parameter.parts.values() if isinstance(parameter, QuantizedWeight) else [parameter]

@@ -89,7 +89,7 @@ class _Run:
         torch.manual_seed(options.seed)
         length = options.sequence_length
         engine = _with_defaults_stated(engine, folder if options.resume else None)
-        base = frozen.Base(engine) if engine.lora else None
+        self.base = base = frozen.Base(engine) if engine.lora else None
         if base:
             model = base.with_adapters(options.model, length)
         elif options.model:
@@ -170,11 +170,10 @@ class _Run:
 
     def _save(self, folder: Path) -> None:
         self.trainer.save(folder)
-        if self.peft_model is not None:
-            weights = self.trainer.trainable_weights()
-            ranks.on_first_rank(
-                lambda: lora.save_adapters(self.peft_model, weights, folder / _ADAPTER)
-            )
+        if base := self.base:
+            weights, adapters = self.trainer.trainable_weights(), folder / _ADAPTER
+            ranks.on_first_rank(lambda: lora.save_adapters(self.peft_model, weights, adapters))
+            ranks.on_first_rank(lambda: base.describe(adapters))
 
     def _step(self, step: int) -> tuple[float, bool]:
         trainer, size, losses = self.trainer, self.trainer.micro_batch_size, []

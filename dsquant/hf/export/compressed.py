@@ -1,0 +1,139 @@
+"""Writing compressed-tensors, in the weight-only schemes that vLLM lists.
+
+A model gets one scheme, since vLLM fuses neighbouring projections into one matrix.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsquant.config import require_known
+from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.formats.packing import Packing, Parts
+from dsquant.hf.export.stored_names import StoredNames
+from dsquant.hf.foreign.source import unpacked
+from dsquant.weights.quantize import slot_packing
+from dsquant.weights.selection import Patterns, select_weights
+from dsquant.weights.slots import Slot, layer_name
+
+FORMATS = ("int8_zp", "int4_zp", "mxfp4")
+_GROUP_SIZES = (32, 64, 128)
+
+
+def layers(
+    model: Any, names: StoredNames, packed: Mapping[str, Packing], exclude: Patterns
+) -> dict[str, Slot]:
+    """Those to be written packed. Of a quantized model, only the ones that are packed now."""
+    slots = {}
+    for name, slot in select_weights(model, None, exclude).items():
+        if packed and name not in packed:
+            continue
+        is_plain = slot.is_stack or type(slot.module) is nn.Linear
+        if is_plain and names.pieces(slot.parameter_name(name)):
+            slots[name] = slot
+        elif slot.is_stack:
+            raise UnsupportedError(
+                f"checkpoints hold {name} as one stack, which compressed-tensors cannot describe. "
+                "Export to bf16, or exclude the experts."
+            )
+    if not slots:
+        raise UnsupportedError(f"{type(model).__name__} has no Linear to compress. Export to bf16.")
+    return slots
+
+
+def _matrix(packing: Any) -> Any:
+    return getattr(packing, "matrix", packing)
+
+
+def _scheme(packing: Any, has_experts: bool) -> dict[str, Any] | None:
+    """The `weights` of a config group. Neither transformers nor vLLM has more kinds of experts."""
+    common = {"symmetric": True, "strategy": "group", "dynamic": False}
+    if packing.format == "mxfp4":
+        is_plain = (packing.method, packing.rotation) == ("search", "identity")
+        fields = {"type": "float", "num_bits": 4, "group_size": 32, "scale_dtype": "torch.uint8"}
+        return common | fields if is_plain and not (packing.activations or has_experts) else None
+    if packing.format not in FORMATS or packing.order_rows is not None or packing.group_dim != 1:
+        return None
+    if has_experts and not packing.symmetric:
+        return None
+    fields = common | {"type": "int", "num_bits": packing.bits, "symmetric": packing.symmetric}
+    if packing.group_size in _GROUP_SIZES:
+        return fields | {"group_size": packing.group_size}
+    return fields | {"strategy": "channel"} if packing.group_size == packing.shape[1] else None
+
+
+def as_they_are(slots: Mapping[str, Slot], packed: Mapping[str, Packing]) -> dict[str, Packing]:
+    """The layers' own packings if one scheme describes them all, or else none."""
+    matrices = {name: _matrix(packed[name]) for name in slots if name in packed}
+    has_experts = any(slot.is_stack for slot in slots.values())
+    kinds = [(_scheme(each, has_experts), each.dtype) for each in matrices.values()]
+    return matrices if all(kind[0] and kind == kinds[0] for kind in kinds) else {}
+
+
+def rounded(
+    slots: Mapping[str, Slot],
+    format: str,
+    group_size: int | None,
+    symmetric: bool | None,
+    dtype: torch.dtype,
+) -> dict[str, Packing]:
+    require_known([format], FORMATS, "compressed-tensors", "format")
+    if group_size not in (None, *_GROUP_SIZES):
+        raise ConfigError(f"group_size={group_size!r}: vLLM takes {_GROUP_SIZES}")
+    has_experts = any(slot.is_stack for slot in slots.values())
+    if symmetric is None and format != "mxfp4":
+        symmetric = has_experts or format == "int8_zp"
+    options = {} if symmetric is None else {"symmetric": symmetric}
+    packings = {
+        name: slot_packing(name, slot, format, group_size, dtype, **options)
+        for name, slot in slots.items()
+    }
+    if not (matrices := as_they_are(slots, packings)):
+        raise ConfigError("transformers and vLLM open experts only as symmetric integers")
+    return matrices
+
+
+def describe(model: Any, names: StoredNames, packings: Mapping[str, Packing]) -> dict[str, Any]:
+    """The `quantization_config`. transformers ignores layers by their names, and vLLM by stored."""
+    first = next(iter(packings.values()))
+    format = "mxfp4-pack-quantized" if first.format == "mxfp4" else "pack-quantized"
+    ignored = set()
+    for name, tensor in model.state_dict().items():
+        if name.endswith(".weight") and tensor.dim() == 2 and layer_name(name) not in packings:
+            stored = () if name in names.joined else names.reverted({name: tensor.to("meta")})
+            ignored |= set(map(layer_name, (name, *stored)))
+    for name, tensor in model.named_parameters():
+        if tensor.dim() == 3 and name not in packings and name not in names.joined:
+            ignored |= set(map(layer_name, names.reverted({name: tensor})))
+    group = {"targets": ["Linear"], "weights": _scheme(first, False), "format": format}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": format,
+        "config_groups": {"group_0": group},
+        "ignore": sorted(ignored),
+    }
+
+
+def tensors(name: str, packing: Any, parts: Parts) -> Iterator[tuple[str, Tensor]]:
+    """`name` is that of the weight in floats."""
+    yield f"{name}_scale", parts["scales"]
+    if packing.format == "mxfp4":
+        yield f"{name}_packed", parts["codes"]
+        return
+    codes = parts["codes"]
+    if packing.bits == 4:  # theirs have the even column in the low half
+        codes = unpacked(codes << 4 | codes >> 4, 4)
+    yield f"{name}_packed", _words(codes, packing.bits)
+    yield f"{name}_shape", torch.tensor(packing.shape)
+    if not packing.symmetric:
+        yield f"{name}_zero_point", _words(parts["zeros"].T, packing.bits).T
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """Each row's codes in 32-bit words, from the lowest bits up."""
+    codes = nn.functional.pad(codes, (0, -codes.shape[1] % (32 // bits)))
+    data = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
+    return data.flatten().view(torch.int32).view(len(codes), -1)
