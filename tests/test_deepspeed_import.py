@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ import wrapt
 import yaml
 
 from dsquant import AdamW, DSQuantError, memory_report, quantize_weights
-from tests.nvme import needs_nvme
+from dsquant.weights.slots import Slot
+from tests.engines import zero_weight_jobs as jobs
+from tests.nvme import flip_a_bit, needs_nvme
 from tests.ranks import RankPool
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 STOCK = {"train_batch_size": 2, "zero_optimization": {"stage": 2, "reduce_bucket_size": 10**5}}
 WITH_BLOCK = STOCK | {"dsquant": {"optimizer": {"bits": 8}}}
@@ -70,20 +73,18 @@ def with_dsquant_first(file):
     assert bytes_per_parameter(initialize, file) == 2
 
     def packed():
-        model = torch.nn.Sequential(torch.nn.Linear(64, 64)).requires_grad_(False)
-        quantize_weights(model)
-        return model
+        return quantize_weights(torch.nn.Sequential(torch.nn.Linear(64, 64)).requires_grad_(False))
 
-    plain = torch.nn.Linear(64, 64)
+    plain, jobs = torch.nn.Linear(64, 64), sys.modules["dsquant.deepspeed.jobs"]
     for ask in (
         lambda: initialize(model=plain, optimizer=AdamW(plain.parameters()), config=STOCK),
         lambda: initialize(model=packed(), config={"train_batch_size": 2}),
         lambda: zero.Init(config_dict_or_path=WITH_BLOCK),
         lambda: zero.Init(module=packed(), dtype=torch.float32),
     ):
-        del sys.modules["dsquant.deepspeed"]  # spares a new process for each
-        ask()
-        assert "dsquant.deepspeed" in sys.modules
+        with mock.patch.object(jobs.compat, "warn_if_untested") as joining:
+            ask()
+        assert joining.called
 
 
 def in_a_new_process(function, *args):
@@ -103,38 +104,29 @@ def test_deepspeed_first_and_of_an_unsupported_version(tmp_path):
 
 
 def join_after_zero_init(folder):
-    import deepspeed
-    from deepspeed.runtime.swap_tensor import partitioned_param_swapper
-    from deepspeed.runtime.zero import partition_parameters
-
-    from dsquant.deepspeed import compat
-
-    compat.skip_shared_memory_op()
-    offload = {"device": "nvme", "nvme_path": folder, "buffer_size": 2**20, "max_in_cpu": 0}
-    zero = {"stage": 3, "reduce_bucket_size": 10**5, "offload_param": offload}
-    config = STOCK | {"zero_optimization": zero}
-    with pytest.MonkeyPatch.context() as patch:
-        name = "AsyncPartitionedParameterSwapper"
-        patch.setattr(partition_parameters, name, getattr(partitioned_param_swapper, name))
-        with deepspeed.zero.Init(config_dict_or_path=config):
-            model = torch.nn.Sequential(torch.nn.Linear(1024, 512), torch.nn.Linear(512, 8))
-    model[0].requires_grad_(False)
-    arguments = {"model": model, "optimizer": AdamW(model[1].parameters())}
-    with pytest.raises(DSQuantError, match="Import dsquant.deepspeed before zero.Init"):
-        deepspeed.initialize(**arguments, config=config | {"dsquant": {"weights": {}}})
-    engine = deepspeed.initialize(**arguments, config=config)[0]
-    before = engine(torch.ones(2, 1024))
-    engine.backward(before.sum())
-    engine.step()
-    engine.save_checkpoint(folder)
-    saved = engine(torch.ones(2, 1024))
-    engine.backward(saved.sum())
-    engine.step()
-    engine.load_checkpoint(folder)
-    assert torch.equal(engine(torch.ones(2, 1024)), saved)
-    assert not torch.equal(before, saved)
+    """Two models share a zero.Init whose config says nothing of dsquant."""
+    deepspeed = jobs.set_up()
+    config = jobs.make_config(
+        offload={"nvme_path": folder, "buffer_size": 2**15, "buffer_count": 16}
+    )
+    with jobs.zero_init(config):
+        model, other = jobs.Network(), torch.nn.Linear(128, 128)
+    assert type(other.weight.nvme_swapper).__module__.startswith("deepspeed")
+    for name, param in model.named_parameters():
+        with deepspeed.zero.GatheredParameters(param, modifier_rank=0):
+            param.data.copy_(jobs.Network().get_parameter(name))
+    with deepspeed.zero.GatheredParameters(other.weight):
+        expected = other.weight.clone()
+    engine = jobs.start(model, config | {"dsquant": jobs.BLOCK})
+    jobs.assert_runs_like(engine, jobs.logits(jobs.quantized()))
+    with deepspeed.zero.GatheredParameters(other.weight):
+        assert torch.equal(other.weight, expected)
+    flip_a_bit(other.weight.nvme_swapper.get_path(Slot(model.blocks[1]).parameter))
+    with pytest.raises(DSQuantError, match="is damaged"):
+        jobs.logits(engine)
 
 
 @needs_nvme
-def test_a_model_in_deepspeeds_own_swapper_trains_and_is_not_quantized(ranks, tmp_path):
-    ranks(1).run(join_after_zero_init, str(tmp_path))
+def test_a_model_in_deepspeeds_own_swapper_is_taken_over(ranks, tmp_path):
+    ranks(2).run(join_after_zero_init, tmp_path)
+    ranks(2).stop()  # the error has left a forward pass unfinished

@@ -18,7 +18,8 @@ __all__ = ["Method", "Patches", "install", "install_if_possible", "overriding"]
 Wrapper = TypeVar("Wrapper", bound=Method)
 
 _ENGINE = ("optimizer.hooks:PATCHES", "checkpoints.save_and_load:PATCHES")
-_WEIGHTS = ("partitions", "quantized_init", "weight_hooks", "frozen")
+_MODULES = "partitions", "quantized_init", "weight_hooks", "frozen"
+_WEIGHTS = *_ENGINE, "jobs:LINEAR", *(f"weights.{name}:PATCHES" for name in _MODULES)
 # Each feature's patches, in this package. Later ones wrap earlier ones.
 FEATURES = {
     "the engine's set-up and checkpoints": _ENGINE,
@@ -27,9 +28,11 @@ FEATURES = {
     "the one-pass offloaded step": ("optimizer.copy_back:PATCHES",),
     "the optimizer's state with NVMe": ("nvme.optimizer_offload:PATCHES",),
     "offload_optimizer to NVMe": ("nvme.swap_folders:PATCHES",),
-    "offload_param to NVMe": ("nvme.parameter_swapper:PATCHES",),
-    "quantized weights": (*_ENGINE, *(f"weights.{name}:PATCHES" for name in _WEIGHTS)),
-    "post_init_quant": ("jobs:PATCHES",),
+    # The weights' patches also size the swapper's buffers, and save frozen weights from its files.
+    "offload_param to NVMe": ("nvme.parameter_swapper:PATCHES", *_WEIGHTS),
+    "quantized weights": _WEIGHTS,
+    "quantized weights beside ZeRO-3": ("jobs:LINEAR",),
+    "post_init_quant": ("jobs:POST_INIT",),
 }
 _SWAP = "deepspeed.runtime.swap_tensor"
 # Short names for what is wrapped most.

@@ -9,7 +9,7 @@ from tests.engines import deepspeed_jobs, swap_jobs
 from tests.nvme import needs_nvme
 from tests.support import assert_identical, floats
 
-pytestmark = [pytest.mark.slow, needs_nvme]
+pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
 
 def save_or_resume(config, bits, folder):

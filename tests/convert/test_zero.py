@@ -18,7 +18,7 @@ from tests.convert.support import (
 from tests.convert.zero_jobs import config
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 ALIGNED = {"parameter_alignment": True}
 BF16_OPTIMIZER = "bf16, fp32 sums"

@@ -27,7 +27,10 @@ from tests.engines import fsdp_jobs
 from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical, floats, snapshot, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+    pytest.mark.torch_versions,
+]
 
 
 def save(model, optimizer, folder, flatten=False):

@@ -26,7 +26,7 @@ from tests.engines.test_deepspeed_refusals import refused
 from tests.nvme import needs_nvme
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def job(stage=2, name=None, params=None, block=None, **arguments):

@@ -17,7 +17,7 @@ from dsquant import DSQuantError
 from tests.engines.deepspeed_jobs import Network, make_config, start, train
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from tests.engines.deepspeed_jobs import Network, make_config, start, train
 from tests.engines.test_deepspeed_training import interrupted_and_not
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 @pytest.mark.parametrize(

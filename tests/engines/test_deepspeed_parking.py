@@ -12,6 +12,8 @@ from tests.engines import zero_weight_jobs
 from tests.engines.deepspeed_jobs import make_config, start, state, train, weights
 from tests.support import assert_identical
 
+pytestmark = pytest.mark.deepspeed_versions
+
 KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 EVERY_INCLUDE = [None, *(c for n in range(1, 5) for c in itertools.combinations(KINDS, n))]
 # Pinned and then not, since stage 3 keeps its pinned buffers.

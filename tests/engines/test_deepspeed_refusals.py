@@ -1,5 +1,4 @@
 import functools
-import inspect
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from tests.engines.deepspeed_jobs import Network, make_config, start, train
 from tests.support import assert_identical
 from tests.support import train as step
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def refused(config, message, **arguments):
@@ -144,22 +143,3 @@ def model_parallel(kind):
 def test_model_parallelism_is_refused_by_name(ranks, kind):
     ranks(2).run(model_parallel, kind)
     ranks(2).stop()  # DeepSpeed keeps the topology for the life of the process
-
-
-def test_the_wrapped_methods_and_the_version_are_as_expected():
-    import deepspeed
-
-    from dsquant.deepspeed import compat
-
-    arguments = {
-        "check": [],
-        "knows_name": ["optimizer_name"],
-        "build_by_name": ["model_parameters"],
-        "set_up": ["client_optimizer", "model_parameters"],
-    }
-    for role, expected in arguments.items():
-        method = getattr(deepspeed.DeepSpeedEngine, compat.METHODS[role])
-        assert list(inspect.signature(method).parameters) == ["self", *expected]
-    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__
-    with pytest.raises(DSQuantError, match=r">=0.20.3,<0.21, and 0.16.0 is installed"):
-        dsquant.deepspeed_import.check_version("0.16.0")

@@ -15,7 +15,7 @@ from tests.engines.swap_jobs import PIPELINES, everything, make_config, start, s
 from tests.nvme import needs_nvme
 from tests.support import assert_identical
 
-pytestmark = [pytest.mark.slow, needs_nvme]
+pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
 
 def swapped_and_resumed(folder, bits, **options):

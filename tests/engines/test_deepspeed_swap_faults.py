@@ -14,7 +14,7 @@ from tests.engines.swap_jobs import everything, make_config, start, swap_files
 from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
 from tests.support import assert_identical
 
-pytestmark = [pytest.mark.slow, needs_nvme]
+pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from dsquant import DSQuantError, QuantizedState
 from tests.engines.deepspeed_jobs import announcements, make_config, start, state, train, weights
 from tests.support import assert_identical, exhaustive
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 PLACES = [(0, False), *itertools.product((1, 2, 3), (False, True))]
 SET_UPS = [

@@ -22,7 +22,7 @@ from dsquant.fsdp.dtensors import local
 from tests.engines.fsdp_jobs import feed, gathered, mesh, start, train, whole
 from tests.support import assert_identical, exhaustive
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.torch_versions]
 
 VARIANTS = [
     ("AdamW", 8, torch.float32),

@@ -7,7 +7,7 @@ import torch.distributed.checkpoint as dcp
 from tests.engines import fsdp_weight_jobs as jobs
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.torch_versions]
 
 
 @pytest.mark.parametrize(

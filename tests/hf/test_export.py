@@ -96,7 +96,7 @@ def test_bf16_is_the_adapted_model(family, settings, tmp_path):
         ("llama", {"format": "int8_zp", "group_size": 32}),
         ("llama", {"format": "mxfp4"}),
         ("mixtral", {"format": "int4_zp", "symmetric": True}),
-        ("qwen3", {"format": "int8_zp", "symmetric": True, "experts": False}),
+        ("qwen3", {"format": "int8_zp", "symmetric": True}),
     ],
 )
 def test_the_bytes_that_were_trained_on_are_served(family, settings, tmp_path):
@@ -164,6 +164,7 @@ def test_one_tensor_is_held_at_a_time(tmp_path, monkeypatch):
         ("llama", CT, {"format": "int4_zp", "group_size": 16}, "vLLM takes"),
         ("llama", CT, {"format": "int4_zp", "group_size": 128}, "q_proj: group_size=128"),
         ("mixtral", CT, {"format": "int4_zp", "symmetric": False}, "only as symmetric integers"),
+        ("mixtral", CT, {"exclude": "down_proj"}, "cannot be excluded"),
         ("gpt_oss", CT, {}, "as one stack"),
         ("gpt2", CT, {}, "no Linear"),
     ],

@@ -1,10 +1,9 @@
 """load_model, against from_pretrained followed by quantize_weights."""
 
+import ctypes
 import json
 import platform
-import re
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -231,28 +230,29 @@ def test_what_is_not_a_plain_model_is_named(folder):
         load_model(folder)
 
 
-def in_the_heap(tensor):
-    heaps = re.findall(r"(\w+)-(\w+) .*\[heap\]", Path("/proc/self/maps").read_text())
-    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in heaps)
+def mapped_bytes():
+    """What glibc has mapped for single blocks: the fifth field of `mallinfo2`."""
+    report = ctypes.CDLL(None).mallinfo2
+    report.restype = type(
+        "Info", (ctypes.Structure,), {"_fields_": [("all", ctypes.c_size_t * 10)]}
+    )
+    return report().all[4]
 
 
-def where_large_tensors_land(folder):
-    torch.empty(30 * 2**20, dtype=torch.uint8)  # once that is freed, glibc maps nothing smaller
-    found = []
-
-    def place(*_):
-        found.append(in_the_heap(torch.empty(2**24, dtype=torch.uint8)))
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(place):
-        load_model(folder, place=place)
-    place()
-    return found
+def is_threshold_adaptive(folder):
+    """glibc raises it when a mapped block is freed, unless anything has called `mallopt`."""
+    load_model(folder)
+    before, mapped = mapped_bytes(), []
+    for size in (31 * 2**20, 30 * 2**20):
+        block = torch.empty(size, dtype=torch.uint8)
+        mapped.append(mapped_bytes() - before >= size)
+        del block
+    return mapped
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the allocator is another")
-def test_passing_tensors_leave_no_holes_in_the_heap(ranks, tmp_path):
+def test_the_allocators_settings_are_left_alone(ranks, tmp_path):
     tiny("llama").save_pretrained(tmp_path)
-    ((*while_loading, afterwards),) = ranks(1).run(where_large_tensors_land, tmp_path)
-    assert set(while_loading) == {False}
-    assert afterwards
+    ranks(1).stop()  # an earlier test may have raised the threshold
+    assert ranks(1).run(is_threshold_adaptive, tmp_path) == [[True, False]]

@@ -9,6 +9,8 @@ from tests.hf.support import TOKENS, tiny
 from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical
 
+pytestmark = pytest.mark.deepspeed_versions
+
 
 @torch.no_grad()
 def logits(model, tokens=jobs.TOKENS):

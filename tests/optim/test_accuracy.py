@@ -8,6 +8,8 @@ import dsquant
 from tests.optim.oracles import PaperAdEMAMix, PaperLion
 from tests.support import floats, parameters, train
 
+pytestmark = pytest.mark.torch_versions
+
 SHAPES = [(), (77,), (33, 129), (9, 51, 3, 3)]
 SCHEDULES = dict(t_alpha=12, t_beta3=9, betas=(0.8, 0.95, 0.99))
 PAIRS = [

@@ -12,6 +12,8 @@ import dsquant
 from dsquant import DSQuantError, QuantizedState
 from tests.support import assert_identical, parameters, snapshot, train
 
+pytestmark = pytest.mark.torch_versions
+
 
 def bits_of(optimizer, param):
     moments = [value for value in optimizer.state[param].values() if getattr(value, "ndim", 0)]

@@ -8,6 +8,8 @@ import dsquant
 from dsquant import DSQuantError
 from tests.support import ROOT, assert_identical, floats, parameters, snapshot, train
 
+pytestmark = pytest.mark.torch_versions
+
 SHAPES = [(33, 129), (4099,), (9, 51, 3, 3), (7,)]
 
 

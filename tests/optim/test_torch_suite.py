@@ -69,9 +69,9 @@ class Case:
         return getattr(torch.optim, self.name)(params, **settings | more)
 
     def assert_alike(self, ours, theirs):
-        masters = master_weights.export
         for mine, exact, start in zip(weights(ours), weights(theirs), self.params(), strict=True):
-            error = (masters(mine, ours.state.get(mine, {})) - exact).norm()
+            correction = ours.state.get(mine, {}).get(master_weights.KEY)
+            error = (master_weights.join(mine.detach(), correction) - exact).norm()
             assert error <= {32: 1e-3, 8: 0.03, 4: 0.3}[self.bits] * (exact - start).norm()
 
 
@@ -262,7 +262,7 @@ def copies_and_pickles_whole(case):
     copies = copy.deepcopy(original), pickle.loads(pickle.dumps(original))
     both((original, *copies), range(2, 4))
     for each in copies:
-        assert {key for key in vars(each) if key[0] != "_"} == {"defaults", "state", "param_groups"}
+        assert {key for key in vars(original) if key[0] != "_"} <= vars(each).keys()
         assert_identical(snapshot(each), snapshot(original))
 
 

@@ -119,10 +119,10 @@ def test_deepspeed_itself_names_a_slip_in_a_config_for_dsquant_alone():
             deepspeed.DeepSpeedConfig(config | more)
 
 
-def test_deepspeed_itself_takes_quoted_values_in_a_file_or_a_config_for_dsquant(tmp_path):
-    config = {"train_batch_size": "2", "prescale_gradients": "false"}
+def test_deepspeed_itself_takes_quoted_values_in_a_file_or_a_config_that_asks_for_dsquant(tmp_path):
+    config = {"train_batch_size": "2", "prescale_gradients": "false", "dsquant": {}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    for source in (str(tmp_path / "config.json"), config | {"dsquant": {}}):
+    for source in (str(tmp_path / "config.json"), config):
         parsed = deepspeed.DeepSpeedConfig(source)
         assert (parsed.train_batch_size, parsed.prescale_gradients) == (2, False)
 

@@ -18,7 +18,7 @@ from tests.recipes.commands import (
 from tests.recipes.test_lora import check_lora
 from tests.recipes.test_weight_commands import expected_on_a_gpu
 
-pytestmark = [pytest.mark.slow, needs_nvme]
+pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
 
 def swapping_to(folder, config):

@@ -98,7 +98,7 @@ OPTIMIZER_TAKEN = {"bits", "paged", "gradient_release"}
 
 def test_every_key_of_every_optimizer_is_compared_or_taken():
     for name, cls in registry.CLASSES.items():
-        keys = {*inspect.signature(cls).parameters, *options.KEYWORDS} - {"params", "options"}
+        keys = {*inspect.signature(cls).parameters, *options.KEYWORDS} - {"params", "compatibility"}
         compared = registry.check({"type": name}).defaults.keys() | OPTIMIZER_REFUSED.keys()
         # The peers' spellings, and arguments that have one valid value or no effect.
         keys -= {*options._SYNONYMS, *options._FIXED, "block_size"}
@@ -152,7 +152,7 @@ def keys_of_both_engines(folder, arguments, settings):
     job = Job(folder / "lora", arguments, adapted)
     adapters = {"rank": 2, "alpha": 3, "dropout": 0.5, "targets": ["c_fc"]}
     formats = {"format": "int4", "group_size": 64, "include": ["mlp"], "exclude": ["c_fc"]}
-    formats["observer"] = "mse"
+    formats |= {"observer": "mse", "experts": False}
     assert adapters.keys() == LoraSettings.model_fields.keys()
     assert formats.keys() == WeightSettings.model_fields.keys()
     job.refuses({f"lora.{key}": value for key, value in adapters.items()})

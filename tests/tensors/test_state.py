@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from dsquant import DSQuantError, QuantizedState
 from tests.support import same_bytes
 
+pytestmark = pytest.mark.torch_versions
+
 each_bits = pytest.mark.parametrize("bits", [8, 4])
 
 

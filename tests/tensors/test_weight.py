@@ -14,6 +14,8 @@ from dsquant import DSQuantError, QuantizedWeight
 from dsquant.formats.packing import Packing, packing_for
 from tests.support import ROOT, assert_identical
 
+pytestmark = pytest.mark.torch_versions
+
 FIXTURE = ROOT / "tests" / "fixtures" / "integer_weights_v1.pt"
 
 

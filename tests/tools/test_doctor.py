@@ -70,6 +70,7 @@ def test_each_fault_is_named_with_its_cure(ranks, tmp_path):
         "PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}",
     }
     arguments = ["--swap-folder", tmp_path / "deepspeed.py/swap"]
+    ranks(1).stop()  # it remembers its compiler
     ((status, found),) = ranks(1).run(doctor, arguments, environment, tmp_path)
     assert status == 1
     for subject, words in {
@@ -183,14 +184,14 @@ def test_a_config_gives_the_folders_and_the_locked_bytes(tmp_path, capsys):
 
 @needs_nvme
 def test_the_op_is_found_and_what_would_stop_it_is_named(tmp_path, monkeypatch):
-    from dsquant.deepspeed import compat
+    from dsquant.deepspeed import internals
     from dsquant.deepspeed.nvme import aio
 
     def op():
         return list(nvme.deepspeed(FAILING))[-1]
 
     assert op().status == "ok"
-    if compat.is_installed(aio.AsyncIOBuilder()):
+    if internals.is_installed(aio.AsyncIOBuilder()):
         pytest.skip("the op came compiled")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
     assert "not compiled yet" in op().detail

@@ -10,10 +10,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dsquant import DSQuantError, QuantizedWeight, dequantize_weights, quantize_weights
-from dsquant.formats.packing import Packing
+from dsquant.kernels import weights as weight_kernels
 from dsquant.weights.layers import flatten_weights, packing_of
 from dsquant.weights.slots import Slot
 from tests.support import assert_identical
+
+pytestmark = pytest.mark.torch_versions
 
 TOKENS = torch.arange(24).view(2, 12)
 either_form = pytest.mark.parametrize("flat", [False, True], ids=["packed", "flat"])
@@ -107,13 +109,13 @@ def test_autocast_and_checkpointing(flat):
 
 
 def test_no_decoded_weight_lives_until_the_backward_pass(monkeypatch):
-    model, made, real = quantized(include=["mlp", "out_proj"]), [], Packing.dequantize
+    model, made, real = quantized(include=["mlp", "out_proj"]), [], weight_kernels.dequantize
 
     def watched(*args):
         made.append(weakref.ref((values := real(*args)).untyped_storage()))
         return values
 
-    monkeypatch.setattr(Packing, "dequantize", watched)
+    monkeypatch.setattr(weight_kernels, "dequantize", watched)
     output = model(TOKENS)
     assert [alive() for alive in made] == [None] * 3
     output.sum().backward()

@@ -28,7 +28,7 @@ from tests.engines.zero_weight_jobs import (
 from tests.nvme import file_size_limit, needs_nvme
 from tests.support import ROOT, assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def resumes(stage, offload, folder):

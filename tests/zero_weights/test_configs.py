@@ -32,7 +32,7 @@ from tests.engines.zero_weight_jobs import (
 )
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def built_partitioned(config):

@@ -21,7 +21,7 @@ from tests.hf import support as hf
 from tests.nvme import needs_nvme
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def generated(model):

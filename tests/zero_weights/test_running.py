@@ -33,7 +33,7 @@ from tests.engines.zero_weight_jobs import (
 from tests.nvme import needs_nvme
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def same_logits(offload):

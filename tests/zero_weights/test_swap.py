@@ -34,7 +34,7 @@ from tests.engines.zero_weight_jobs import (
 )
 from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
 
 def file_sizes(folder):
@@ -63,7 +63,7 @@ def sharing(folder):
     set_up()
     models = quantized(), scramble(quantized()), Network().bfloat16()
     expected = [logits(model) for model in models]
-    engines = [start(model, make_config(offload=folder)) for model in models]
+    engines = [start(model, make_config(offload=folder, dsquant={})) for model in models]
     for engine, wanted in zip(engines, expected, strict=True):
         assert_runs_like(engine, wanted)
     assert folders() == 3 * dist.get_world_size()
@@ -79,7 +79,7 @@ def test_engines_share_a_path_and_clean_up(ranks, tmp_path):
 
 
 def two_contexts(folder):
-    config, halves = make_config(offload=folder), []
+    config, halves = make_config(offload=folder, dsquant={}), []
     for _ in range(2):
         with zero_init(config):
             halves.append(torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(2))))
@@ -121,7 +121,7 @@ def small_buffer(folder):
     with pytest.raises(ConfigError, match=f"needs {needed}"):
         start(quantized(), config(needed - 1))
     assert_runs_like(start(quantized(), config(needed)), logits(quantized()))
-    wide = make_config(offload=folder)  # larger than the buffers are at first
+    wide = make_config(offload=folder, dsquant={})  # larger than the buffers are at first
     assert_runs_like(start(Network(768), wide), logits(Network(768).bfloat16()))
 
 
@@ -158,7 +158,9 @@ def damaged_files(folder):
     last = dist.get_world_size() - 1
     for make in (quantized, lambda: Network().bfloat16()):
         expected = logits(make())
-        engine = start(make(), make_config(offload=folder, zero={"max_reuse_distance": 0}))
+        engine = start(
+            make(), make_config(offload=folder, zero={"max_reuse_distance": 0}, dsquant={})
+        )
         file = swap_file(engine)
         whole = file.read_bytes()
         for message, damage in damages:

@@ -14,7 +14,7 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
 )
 from deepspeed.runtime.zero import partition_parameters
 
-from dsquant.deepspeed.nvme import aio
+from dsquant.deepspeed.nvme import aio, swap_checksums
 from dsquant.deepspeed.nvme.swap_folders import SwapFolder, nvme_path_of
 from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import ConfigError, SwapError
@@ -34,14 +34,10 @@ PATCHES = Patches(
 )
 
 
-def is_swapped(param: Any) -> bool:
-    partition = getattr(param, "ds_tensor", None)
-    return partition is not None and bool(partition.final_location == "nvme")
-
-
 def is_in_our_swapper(param: Any) -> bool:
-    """A zero.Init whose config did not ask for dsquant has DeepSpeed's own."""
-    return is_swapped(param) and isinstance(param.nvme_swapper, ParameterSwapper)
+    """Other jobs in the process keep DeepSpeed's own."""
+    is_swapped = getattr(getattr(param, "ds_tensor", None), "final_location", None) == "nvme"
+    return is_swapped and isinstance(param.nvme_swapper, ParameterSwapper)
 
 
 class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
@@ -66,7 +62,22 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
             types.SimpleNamespace(zero_config=zero_config, aio_config=ds_config.aio_config),
             model_dtype,
         )
-        self.invalid_buffer = torch.tensor(1, dtype=model_dtype)  # float16 in some versions
+        self._start_checking()
+
+    @classmethod
+    def adopt(cls, swapper: Any) -> None:
+        """Make DeepSpeed's swapper one of these. Its folder and the size of its buffers stay."""
+        if not isinstance(swapper, cls):
+            swapper.synchronize_reads()
+            swapper.synchronize_writes()
+            swapper.__class__ = cls
+            swapper._largest_buffer, swapper._sizes_itself = swapper.elements_per_buffer, False
+            swapper._start_checking()
+
+    def _start_checking(self) -> None:
+        swap_checksums.forget(Path(self.swap_folder))  # an earlier swapper may have had it
+        self._inherited = set(self.id_to_path)  # whose parameters may be another model's
+        self.invalid_buffer = torch.tensor(1, dtype=self.dtype)  # float16 in some versions
         self.aio_read_handle: Any = aio.CheckedHandle(self.aio_read_handle)
         self.aio_write_handle: Any = aio.CheckedHandle(self.aio_write_handle)
         self._free_pool = self._pool_finalizer()
@@ -219,11 +230,12 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
     def discard(self, param: Any) -> None:
         self.synchronize_reads()
         self.remove_partition_and_release_buffers([param])
-        del self._owners[param.ds_id]
+        self._owners.pop(param.ds_id, None)
+        self._inherited.discard(param.ds_id)
         self.discard_orphans()
 
     def discard_orphans(self) -> None:
-        for orphan in self.id_to_path.keys() - self._owners.keys():
+        for orphan in self.id_to_path.keys() - self._owners.keys() - self._inherited:
             Path(self.id_to_path.pop(orphan)).unlink(missing_ok=True)
 
 

@@ -64,7 +64,7 @@ def forget(folder: Path) -> None:
 
 
 def require_as_written(path: str, offset: int, found: list[int]) -> None:
-    """A file of a swapper that was made before dsquant was imported has no checksum."""
+    """A file that DeepSpeed's own swapper wrote last has no checksum."""
     if (written := _written.get((path, offset))) and found != (expected := written.digests()):
         pairs = enumerate(zip(found, expected, strict=False))
         start = _PIECE_BYTES * next((number for number, (a, b) in pairs if a != b), 0)

@@ -13,7 +13,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from dsquant.deepspeed import compat
-from dsquant.deepspeed.nvme.parameter_swapper import ParameterSwapper, is_in_our_swapper, is_swapped
+from dsquant.deepspeed.nvme.parameter_swapper import ParameterSwapper, is_in_our_swapper
 from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import UnsupportedError
 from dsquant.formats.packing import Packing
@@ -71,11 +71,6 @@ def local_values(param: Any) -> torch.Tensor:
     """What this rank holds of a parameter, wherever that is."""
     if is_in_our_swapper(param):
         return param.nvme_swapper.mapped(param)  # type: ignore[no-any-return]
-    if is_swapped(param):
-        raise UnsupportedError(
-            "zero.Init put this model on NVMe with DeepSpeed's own swapper, whose files dsquant "
-            'cannot read. Give zero.Init a config with a "dsquant" block, which may be empty.'
-        )
     return (param.ds_tensor if is_partitioned(param) else param).detach()  # type: ignore[no-any-return]
 
 
@@ -116,7 +111,7 @@ def external_registries(model: nn.Module) -> list[dict[int, nn.Parameter]]:
 
 def give_up(old: Any, new: nn.Parameter, registries: Iterable[dict[int, nn.Parameter]]) -> None:
     """Free the partition and the swap file of `old`, whose place `new` has taken."""
-    if is_swapped(old):
+    if is_in_our_swapper(old):
         old.nvme_swapper.discard(old)
     old.ds_tensor = old.ds_secondary_tensor = None
     for registry in registries:
@@ -198,17 +193,6 @@ def _partition_first(original: Method, init: Any, param: Any) -> None:
     _require_room(init, param)
     with swapper.threshold_times(_shrinkage(param)), failing_together(_group(init, param)):
         original(init, param)
-
-
-@PATCHES.wraps("deepspeed.runtime.zero.linear.LinearFunctionForZeroStage3.apply")
-def _multiply_packed(original: Method, inputs: Any, weight: Any, *bias: Any) -> Any:
-    """ZeRO-3 makes its function the process's `functional.linear`.
-
-    That would decode the whole weight for one token, leave the inputs unrounded, and keep the
-    gathered bytes until the backward pass.
-    """
-    linear = torch._C._nn.linear if isinstance(weight, QuantizedWeight) else original
-    return linear(inputs, weight, *bias)
 
 
 @PATCHES.wraps("dsquant.tensors.weight_functions.holding")

@@ -15,7 +15,7 @@ from dsquant.formats.packing import Packing, Parts
 from dsquant.hf.export.stored_names import StoredNames
 from dsquant.hf.foreign.source import unpacked
 from dsquant.weights.quantize import slot_packing
-from dsquant.weights.selection import Patterns, select_weights
+from dsquant.weights.selection import Patterns, candidates, select_weights
 from dsquant.weights.slots import Slot, layer_name
 
 FORMATS = ("int8_zp", "int4_zp", "mxfp4")
@@ -25,10 +25,10 @@ _GROUP_SIZES = (32, 64, 128)
 def layers(
     model: Any, names: StoredNames, packed: Mapping[str, Packing], exclude: Patterns
 ) -> dict[str, Slot]:
-    """Those to be written packed. Of a quantized model, only the ones that are packed now."""
+    """Those to be written packed. Of a quantized model, the experts, and what is packed now."""
     slots = {}
     for name, slot in select_weights(model, None, exclude).items():
-        if packed and name not in packed:
+        if packed and name not in packed and not slot.is_stack:
             continue
         is_plain = slot.is_stack or type(slot.module) is nn.Linear
         if is_plain and names.pieces(slot.parameter_name(name)):
@@ -37,6 +37,11 @@ def layers(
             raise UnsupportedError(
                 f"checkpoints hold {name} as one stack, which compressed-tensors cannot describe. "
                 "Export to bf16, or exclude the experts."
+            )
+    for name, slot in candidates(model):
+        if slot.is_stack and name not in slots and names.pieces(name):
+            raise ConfigError(
+                f"transformers opens {name} only compressed, so it cannot be excluded"
             )
     if not slots:
         raise UnsupportedError(f"{type(model).__name__} has no Linear to compress. Export to bf16.")
@@ -66,7 +71,9 @@ def _scheme(packing: Any, has_experts: bool) -> dict[str, Any] | None:
 
 def as_they_are(slots: Mapping[str, Slot], packed: Mapping[str, Packing]) -> dict[str, Packing]:
     """The layers' own packings if one scheme describes them all, or else none."""
-    matrices = {name: _matrix(packed[name]) for name in slots if name in packed}
+    if slots.keys() - packed.keys():
+        return {}
+    matrices = {name: _matrix(packed[name]) for name in slots}
     has_experts = any(slot.is_stack for slot in slots.values())
     kinds = [(_scheme(each, has_experts), each.dtype) for each in matrices.values()]
     return matrices if all(kind[0] and kind == kinds[0] for kind in kinds) else {}
@@ -104,9 +111,6 @@ def describe(model: Any, names: StoredNames, packings: Mapping[str, Packing]) ->
         if name.endswith(".weight") and tensor.dim() == 2 and layer_name(name) not in packings:
             stored = () if name in names.joined else names.reverted({name: tensor.to("meta")})
             ignored |= set(map(layer_name, (name, *stored)))
-    for name, tensor in model.named_parameters():
-        if tensor.dim() == 3 and name not in packings and name not in names.joined:
-            ignored |= set(map(layer_name, names.reverted({name: tensor})))
     group = {"targets": ["Linear"], "weights": _scheme(first, False), "format": format}
     return {
         "quant_method": "compressed-tensors",

@@ -73,7 +73,7 @@ def resolve(
         if (value := values.pop(key, only)) != only:
             raise ConfigError(f"{name}: {key}={value!r} is not supported, only {only}: {why}")
     whole = {key: values.pop(key) for key in values.keys() & OF_THE_OPTIMIZER}
-    # A distributed checkpoint refuses groups with keys that it lacks, so omit settings that are off.
+    # A distributed checkpoint refuses groups with keys that it lacks, so omit what is off.
     for key, off in {"master_bits": 16, "amsgrad": False}.items():
         if values.get(key) == off:
             del values[key]

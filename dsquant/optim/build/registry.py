@@ -9,8 +9,8 @@ import torch
 from dsquant import config, optim
 from dsquant.errors import ConfigError
 from dsquant.optim import groups
-from dsquant.optim.build import arguments
 from dsquant.optim.base import QuantizedOptimizer
+from dsquant.optim.build import arguments
 
 CLASSES: dict[str, type[QuantizedOptimizer[Any]]] = {
     f"DSQuant{name}": getattr(optim, name) for name in optim.__all__

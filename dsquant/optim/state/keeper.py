@@ -202,10 +202,11 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         """As in PyTorch, with each quantized moment as a dict of plain tensors."""
 
         def pack_states(_: torch.optim.Optimizer, state_dict: State) -> None:
-            states = state_dict["state"]
+            states, done = state_dict["state"], set()
             for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
                 for key, param in zip(saved["params"], group["params"], strict=True):
-                    if key in states:
+                    if key in states and key not in done:
+                        done.add(key)  # a parameter may be listed again
                         states[key] = (as_floats if is_flattened(param) else pack)(states[key])
 
         with self.register_state_dict_post_hook(pack_states, prepend=True):

@@ -1,0 +1,1 @@
+"""Making an optimizer: from its arguments, from a config, or in place of a stock one."""
