@@ -48,11 +48,11 @@ def write_model(folder: Path, layers: int, width: int) -> int:
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)
     with torch.device("meta"):
-        outline = transformers.LlamaForCausalLM(config).state_dict()
+        shapes = transformers.LlamaForCausalLM(config).state_dict()
     torch.manual_seed(0)
     values: dict[str, torch.Tensor] = {}
     files: dict[str, dict[str, torch.Tensor]] = {}
-    for name, meta in outline.items():
+    for name, meta in shapes.items():
         parts = name.split(".")
         file, role = (parts[2], ".".join(parts[3:])) if "layers" in parts else ("ends", name)
         if role not in values:
@@ -66,7 +66,7 @@ def write_model(folder: Path, layers: int, width: int) -> int:
         json.dumps({"metadata": {}, "weight_map": index})
     )
     os.sync()  # or the write-back would compete with the measured reads
-    return 2 * sum(meta.numel() for meta in outline.values())
+    return 2 * sum(meta.numel() for meta in shapes.values())
 
 
 def start_engine(name: str, folder: Path, width: int) -> Any:

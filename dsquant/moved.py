@@ -52,8 +52,8 @@ def forward(module: str) -> Callable[[str], Any]:
         new = MOVED.get(f"{old}.{name}") or (old in MOVED and f"{MOVED[old]}:{name}")
         if not new or name.startswith("__"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        home, _, attribute = new.partition(":")
-        found = importlib.import_module(f"dsquant.{home}")
+        module_name, _, attribute = new.partition(":")
+        found = importlib.import_module(f"dsquant.{module_name}")
         return getattr(found, attribute) if attribute else found
 
     return find

@@ -117,20 +117,21 @@ class Files:
         self.folder, listing = folder, _listing(folder)
         index = None if listing.name == SINGLE_FILE else read_index(listing)
         self.saved = index.dsquant if index else None
-        self._homes = dict(index.weight_map) if index else {}
+        self._file_of = dict(index.weight_map) if index else {}
         self._handles = {
-            name: _open(folder / name) for name in sorted({*self._homes.values()} or {SINGLE_FILE})
+            name: _open(folder / name)
+            for name in sorted({*self._file_of.values()} or {SINGLE_FILE})
         }
         held = {name: set(handle.keys()) for name, handle in self._handles.items()}
-        for key, name in self._homes.items():
+        for key, name in self._file_of.items():
             if key not in held[name]:
                 raise CheckpointError(f"{folder / name} lacks {key}, which {listing.name} lists")
         for name, keys in held.items():
-            self._homes |= dict.fromkeys(sorted(keys - self._homes.keys()), name)
-        self.outlines = {key: self._outline(key) for key in self._homes}  # on the meta device
+            self._file_of |= dict.fromkeys(sorted(keys - self._file_of.keys()), name)
+        self.headers = {key: self._header(key) for key in self._file_of}  # on the meta device
 
     def read(self, key: str) -> torch.Tensor:
-        name = self._homes[key]
+        name = self._file_of[key]
         try:
             tensor: torch.Tensor = self._handles[name].get_tensor(key)
         except (OSError, safetensors.SafetensorError) as error:
@@ -141,8 +142,8 @@ class Files:
             raise CheckpointError(f"{key} in {self.folder / name} has changed since it was saved")
         return tensor
 
-    def _outline(self, key: str) -> torch.Tensor:
-        entry = self._handles[self._homes[key]].get_slice(key)
+    def _header(self, key: str) -> torch.Tensor:
+        entry = self._handles[self._file_of[key]].get_slice(key)
         if entry.get_dtype() not in _DTYPES:
             raise CheckpointError(f"{key} in {self.folder} has the dtype {entry.get_dtype()}")
         return torch.empty(entry.get_shape(), dtype=_DTYPES[entry.get_dtype()], device="meta")

@@ -86,7 +86,7 @@ class Layers:
                 found = [key for key in (*WEIGHTS, *BUFFERS) if f"{name}.{key}" in stored]
                 needed = () if saved.store_master_weights else saved.weight_keys
                 require_keys(saved, needed, found, f"{name}.")
-                empty = {key for key in found if not stored.outlines[f"{name}.{key}"].numel()}
+                empty = {key for key in found if not stored.headers[f"{name}.{key}"].numel()}
                 for key in empty - set(saved.weight_keys):  # transformers saves empty placeholders
                     stored.forget(f"{name}.{key}")
                 self.keys |= {f"{name}.{key}" for key in (*needed, *BUFFERS)}

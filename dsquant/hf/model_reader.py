@@ -95,7 +95,7 @@ class ModelReader:
         for names in empty_model.slots(model):
             wanted = self._tensor(names[0])
             for name in (name for name in names if name in stored):
-                found = stored.outlines[name]
+                found = stored.headers[name]
                 if found.shape != wanted.shape:
                     raise CheckpointError(
                         f"{name} has the shape {tuple(found.shape)} in {stored.folder}, and the "
@@ -214,7 +214,7 @@ class ModelReader:
 
 
 def _stored_dtype(files: Files, config: Any) -> torch.dtype:
-    dtypes = (config.dtype, *(outline.dtype for outline in files.outlines.values()))
+    dtypes = (config.dtype, *(header.dtype for header in files.headers.values()))
     return next((dtype for dtype in dtypes if dtype in WEIGHT_DTYPES), torch.float32)
 
 

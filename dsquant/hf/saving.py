@@ -168,7 +168,7 @@ def write_files(
     index: Path, tensors: Named, texts: dict[str, str], packed: dict[str, Any] | None = None
 ) -> None:
     """Without `packed`, the index has no part of ours: its names are not the model's own."""
-    folder, homes, crc32, size = index.parent, dict[str, str](), dict[str, int](), 0
+    folder, file_of, crc32, size = index.parent, dict[str, str](), dict[str, int](), 0
     old = {file: match for file in folder.iterdir() if (match := _SHARD.fullmatch(file.name))}
     save = 1 + max((int(match[1]) for match in old.values()), default=0)
     with atomically(index) as new_index, contextlib.ExitStack() as undo:
@@ -180,11 +180,11 @@ def write_files(
             safetensors.torch.save_file(shard, path, {"format": "pt"})
             path.chmod(mode)  # safetensors leaves a file that only its owner can read
             sync(path)
-            homes |= dict.fromkeys(shard, path.name)
+            file_of |= dict.fromkeys(shard, path.name)
             size += sum(tensor.nbytes for tensor in shard.values())
             if packed is not None:
                 crc32 |= {name: files.checksum(tensor) for name, tensor in shard.items()}
-        listing = files.Index(metadata={"total_size": size}, weight_map=homes)
+        listing = files.Index(metadata={"total_size": size}, weight_map=file_of)
         if packed is not None:
             listing.dsquant = files.Saved(version=files.VERSION, crc32=crc32, packed=packed)
         new_index.write_text(listing.model_dump_json(indent=1), encoding="utf-8")

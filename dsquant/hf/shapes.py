@@ -30,7 +30,7 @@ class Weight(NamedTuple):
         return math.prod(self.shape)
 
 
-class Outline(NamedTuple):
+class ModelShapes(NamedTuple):
     kind: str
     is_causal: bool  # which `dsquant train` needs
     weights: list[Weight]  # tied ones once
@@ -38,7 +38,7 @@ class Outline(NamedTuple):
     why_no_adapters: str | None
 
 
-def read(source: str, lora_rank: int) -> Outline:
+def read(source: str, lora_rank: int) -> ModelShapes:
     """`source` is a hub name, a folder or a config file. Only the config is read or fetched."""
     path = _config_file(source)
     config = empty_model.read_config(path.parent, path.name)
@@ -63,9 +63,9 @@ def read(source: str, lora_rank: int) -> Outline:
             stacks = [name for name, slot in select_weights(model).items() if slot.is_stack]
             lora.add_adapters(model, lora.LoraSettings(rank=lora_rank), stacks)
         except DSQuantError as error:
-            return Outline(kind, is_causal, weights, [], str(error))
+            return ModelShapes(kind, is_causal, weights, [], str(error))
     adapters = _weights(model, [param for param in model.parameters() if param.requires_grad])
-    return Outline(kind, is_causal, weights, adapters, None)
+    return ModelShapes(kind, is_causal, weights, adapters, None)
 
 
 def _config_file(source: str) -> Path:

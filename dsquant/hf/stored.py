@@ -31,10 +31,10 @@ _COMPUTED = (
 
 
 class Stored(Mapping[str, torch.Tensor]):
-    """Reads a tensor when it is asked for. `outlines` has each one's shape and dtype."""
+    """Reads a tensor when it is asked for. `headers` has each one's shape and dtype."""
 
     def __init__(self, files: Files | ForeignFiles, model: Any) -> None:
-        self.folder, self.outlines = files.folder, dict[str, torch.Tensor]()
+        self.folder, self.headers = files.folder, dict[str, torch.Tensor]()
         self.packings: dict[str, Packing] = {}
         self.decoded: list[str] = []  # packed by another library, and held in floats here
         self._read, self._recipes = files.read, dict[str, Recipe]()
@@ -45,16 +45,16 @@ class Stored(Mapping[str, torch.Tensor]):
         packed_keys = files.packings.keys() if isinstance(files, ForeignFiles) else set()
         used: list[str] = []
 
-        def outline_of(key: str) -> torch.Tensor:
+        def header_of(key: str) -> torch.Tensor:
             used.append(key)
-            return files.outlines[key]
+            return files.headers[key]
 
         for recipe in self._as_saved(files) if files.saved else self._converted(files, model):
             used.clear()
-            for name, outline in recipe(outline_of).items():
+            for name, header in recipe(header_of).items():
                 if name in self._recipes:
                     raise CheckpointError(f"{self.folder} holds {name} twice, under two names")
-                self._recipes[name], self.outlines[name] = recipe, outline
+                self._recipes[name], self.headers[name] = recipe, header
                 self.decoded += [] if packed_keys.isdisjoint(used) else [name]
         if isinstance(files, ForeignFiles):
             self._foreign = packed_weights(files, model, {**self._keys, **self._by_expert})
@@ -84,10 +84,10 @@ class Stored(Mapping[str, torch.Tensor]):
         return len(self._recipes)
 
     def forget(self, name: str) -> None:
-        del self._recipes[name], self.outlines[name]
+        del self._recipes[name], self.headers[name]
 
     def _as_saved(self, files: Files | ForeignFiles) -> Iterator[Recipe]:
-        plain = dict.fromkeys(files.outlines)
+        plain = dict.fromkeys(files.headers)
         for name, described in (files.saved.packed if files.saved else {}).items():
             packing = self.packings[name] = Packing.from_dict(described, f"{name} in {self.folder}")
             for key in (f"{name}.{part}" for part in packing.parts):
@@ -110,7 +110,7 @@ class Stored(Mapping[str, torch.Tensor]):
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         wanted, prefix = model.state_dict(), model.base_model_prefix
         sources: dict[str, list[tuple[str, str]]] = {}
-        for key in sorted(files.outlines, key=loading.dot_natural_key):  # experts 2, then 10
+        for key in sorted(files.headers, key=loading.dot_natural_key):  # experts 2, then 10
             name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
             if name not in wanted and key in wanted:
                 name, pattern = key, None

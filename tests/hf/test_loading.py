@@ -28,7 +28,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def outline(model):
+def described(model):
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {name: (type(value), value.dtype, value.requires_grad) for name, value in tensors}
 
@@ -48,7 +48,7 @@ def test_it_equals_loading_and_then_quantizing(tmp_path, family):
         quantize_weights(whole, **settings)
         ours = load_model(str(tmp_path), dtype=dtype, **settings)
         assert (type(ours), ours.training) == (type(whole), False)
-        assert outline(ours) == outline(whole)
+        assert described(ours) == described(whole)
         assert_identical(logits(ours), logits(whole))
 
 

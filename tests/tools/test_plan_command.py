@@ -52,7 +52,7 @@ def plan_large(plan, large, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_outline_has_the_shapes_of_the_real_model(family, tmp_path):
+def test_the_shapes_are_those_of_the_real_model(family, tmp_path):
     model = tiny(family)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(tmp_path)

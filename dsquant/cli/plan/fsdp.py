@@ -36,7 +36,7 @@ def config(job: Job, setup: SetUp) -> dict[str, Any]:
 
 def training(job: Job, setup: SetUp) -> Bytes:
     """Each tensor is cut by rows. The trained shards are the master weights."""
-    home: Place = "host" if setup.optimizer_on else "gpu"
+    where: Place = "host" if setup.optimizer_on else "gpu"
     master = BF16 if setup.bf16_master else FP32
     held: Bytes = Counter()
     gathered: Counter[int | None] = Counter()
@@ -44,15 +44,15 @@ def training(job: Job, setup: SetUp) -> Bytes:
         shape = weight.shape or (1,)
         rows = job.share(shape[0])
         for kind in ("weights", "gradients"):
-            held[home, kind] += master * rows * math.prod(shape[1:])
+            held[where, kind] += master * rows * math.prod(shape[1:])
         placement = job.placement(shape, setup.bits if len(shape) > 1 else 32)
-        held[home, "state"] += sum(map(placement.layout.resized(0, rows).nbytes, placement.codecs))
+        held[where, "state"] += sum(map(placement.layout.resized(0, rows).nbytes, placement.codecs))
         gathered[weight.block] += 2 * BF16 * weight.numel  # with its gradient
     for weight, packing in job.frozen(setup):
         shape = weight.shape or (1,)
         rows = job.share(shape[0])
         shard = weight._replace(shape=(rows, *shape[1:]))
-        held[home, "weights"] += frozen_bytes(shard, packing and packing.resized(0, rows))
+        held[where, "weights"] += frozen_bytes(shard, packing and packing.resized(0, rows))
         gathered[weight.block] += frozen_bytes(weight, packing)
     # What lies outside the layers stays gathered while each of them takes its turn.
     held["gpu", "buffers"] = gathered.pop(None, 0) + max(gathered.values(), default=0)

@@ -10,7 +10,7 @@ import torch
 from dsquant.cli.plan.setups import SetUp
 from dsquant.formats.groups import DEFAULT_GROUP_SIZE
 from dsquant.formats.packing import Packing
-from dsquant.hf.shapes import Outline, Weight
+from dsquant.hf.shapes import ModelShapes, Weight
 from dsquant.kernels.rules import Moment
 from dsquant.optim.build import registry
 from dsquant.optim.state.placement import Placement, place
@@ -26,7 +26,7 @@ Bytes = Counter[tuple[Place, Kind]]  # of the rank that holds the most
 
 
 class Job(NamedTuple):
-    model: Outline
+    model: ModelShapes
     ranks: int
     optimizer: str
     lora_rank: int

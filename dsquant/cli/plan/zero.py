@@ -102,11 +102,11 @@ def _replicated(job: Job, setup: SetUp) -> Bytes:
     """Stages 1 and 2: whole weights, and one slice of all else."""
     sizes = [weight.numel for weight in job.trained(setup)]
     whole, share = sum(sizes), job.share(sum(sizes))
-    home, master = _PLACES[setup.optimizer_on], BF16 if setup.bf16_master else FP32
+    where, master = _PLACES[setup.optimizer_on], BF16 if setup.bf16_master else FP32
     held: Bytes = Counter()
     held["gpu", "weights"] = BF16 * whole + sum(frozen_bytes(*pair) for pair in job.frozen(setup))
-    held[home, "weights"] += master * share
-    held[home, "state"] = _state(job, setup, share)
+    held[where, "weights"] += master * share
+    held[where, "state"] = _state(job, setup, share)
     touched, largest_piece = _slices(sizes, share)
     norm = _FP64 * largest_piece
     if setup.optimizer_on:
@@ -157,13 +157,13 @@ def _partitioned_weights(job: Job, setup: SetUp) -> Bytes:
     weights = [(weight, None, True) for weight in job.trained(setup)]
     for weight, packing, trained in [*weights, *((*pair, False) for pair in job.frozen(setup))]:
         whole = packing.flat_numel(torch.bfloat16) if packing else weight.numel
-        home, piece = _PLACES[setup.weights_on], BF16 * job.share(whole)
+        where, piece = _PLACES[setup.weights_on], BF16 * job.share(whole)
         is_small = BF16 * job.share(weight.numel) < _SMALLEST_SWAPPED  # as floats
-        if home == "disk" and (is_small or (trained and setup.frozen)):
-            home = "host"
-        if home == "disk":
+        if where == "disk" and (is_small or (trained and setup.frozen)):
+            where = "host"
+        if where == "disk":
             swapped.append(piece)
-        held[home, "weights"] += piece
+        held[where, "weights"] += piece
         if whole <= _LARGEST_PERSISTENT:
             held["gpu", "weights"] += BF16 * whole
         gathered = BF16 * whole * (2 if trained else 1)  # with its gradient
@@ -174,15 +174,15 @@ def _partitioned_weights(job: Job, setup: SetUp) -> Bytes:
 
 def _partitioned_optimizer(job: Job, setup: SetUp, pieces: list[int]) -> Bytes:
     held: Bytes = Counter()
-    size, home = sum(pieces), _PLACES[setup.optimizer_on]
-    if home == "disk" and FP32 * size < _SMALLEST_SWAPPED:
-        home = "host"
-    held[home, "state"] = _state(job, setup, size)
-    held[home, "weights"] = 0 if setup.bf16_master else FP32 * size  # the weights are the master
+    size, where = sum(pieces), _PLACES[setup.optimizer_on]
+    if where == "disk" and FP32 * size < _SMALLEST_SWAPPED:
+        where = "host"
+    held[where, "state"] = _state(job, setup, size)
+    held[where, "weights"] = 0 if setup.bf16_master else FP32 * size  # the weights are the master
     held["host" if setup.optimizer_on else "gpu", "gradients"] = BF16 * size
     if setup.optimizer_on:
         for piece in (FP32 * piece for piece in pieces):
-            is_swapped = home == "disk" and piece >= _SMALLEST_SWAPPED
+            is_swapped = where == "disk" and piece >= _SMALLEST_SWAPPED
             held["disk", "gradients"] += piece * is_swapped
             # An unaligned end stays in memory as a view, and so does all that it is a view of.
             held["host", "gradients"] += piece * bool(not is_swapped or piece % _SWAP_ALIGNMENT)

@@ -72,18 +72,18 @@ class ForeignFiles:
         if twice := sorted(self._weights.keys() & source.unclaimed.keys()):
             source.damaged(f"{twice[0]} is there both packed and in floats")
         self.packings = {key: weight.packing for key, weight in self._weights.items()}
-        self.outlines = {
-            key: outline
-            for key, outline in source.unclaimed.items()
+        self.headers = {
+            key: header
+            for key, header in source.unclaimed.items()
             if not key.endswith(_FOR_ACTIVATIONS)
         }
-        for key, outline in self.outlines.items():  # stacking experts would hide its dtype
-            if outline.dtype == torch.float8_e4m3fn:
-                source.damaged(f"{key} is {outline.dtype}, and has no scales")
-        if source.rounds_activations or len(self.outlines) < len(source.unclaimed):
+        for key, header in self.headers.items():  # stacking experts would hide its dtype
+            if header.dtype == torch.float8_e4m3fn:
+                source.damaged(f"{key} is {header.dtype}, and has no scales")
+        if source.rounds_activations or len(self.headers) < len(source.unclaimed):
             announce(f"{files.folder} also asks for rounded activations. They stay in floats here.")
         for key, packing in self.packings.items():
-            self.outlines[key] = torch.empty(packing.shape, dtype=packing.dtype, device="meta")
+            self.headers[key] = torch.empty(packing.shape, dtype=packing.dtype, device="meta")
 
     def read(self, key: str) -> torch.Tensor:
         return self.read_packed(key).dequantize() if key in self._weights else self._files.read(key)

@@ -40,7 +40,7 @@ class Source:
         self, files: Files, method: str, settings: dict[str, Any], dtype: torch.dtype
     ) -> None:
         self.method, self.settings, self.dtype, self._files = method, settings, dtype, files
-        self.unclaimed, self.rounds_activations = dict(files.outlines), False
+        self.unclaimed, self.rounds_activations = dict(files.headers), False
 
     def prefixes(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self.unclaimed if key.endswith(suffix)]
