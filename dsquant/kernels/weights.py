@@ -11,7 +11,7 @@ forms here, and `multiply` serves a few tokens wherever `can_multiply`.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -115,13 +115,11 @@ def product(
     packing: Packing, inputs: Tensor, parts: Parts, input_dim: int, bias: Tensor | None = None
 ) -> Tensor:
     """[tokens, inputs] times the matrix, summed over its `input_dim`, in the inputs' dtype."""
-    out: Tensor
     if _is_direct(packing, inputs, input_dim):
-        out = _kernel(packing, inputs.device, "multiply")(packing, inputs, for_kernel(parts), bias)
-    else:
-        general = _kernel(packing, inputs.device, "product", decoded_product)
-        out = general(packing, inputs, parts, input_dim, bias)
-    return out
+        multiply: Callable[..., Tensor] = _kernel(packing, inputs.device, "multiply")
+        return multiply(packing, inputs, for_kernel(parts), bias)
+    multiply = _kernel(packing, inputs.device, "product", decoded_product)
+    return multiply(packing, inputs, parts, input_dim, bias)
 
 
 def _is_direct(packing: Packing, inputs: Tensor, input_dim: int) -> bool:

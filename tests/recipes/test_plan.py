@@ -21,6 +21,7 @@ MODELS = {
     # Only the MLP is too large to stay gathered under ZeRO-3, and the embedding's rows are odd.
     "llama": ("llama", {"vocab_size": 301, "intermediate_size": 1600}),
     "gpt2": ("gpt2", {"vocab_size": 301, "n_embd": 96, "n_positions": 16}),  # tied, transposed
+    "experts": ("mixtral", {"vocab_size": 301, "intermediate_size": 256}),
     # Its MLP and its embedding are large enough to be swapped.
     "wide": ("tied", {"vocab_size": 2**14 + 3, "intermediate_size": 2**14}),
 }
@@ -52,6 +53,8 @@ def folders(tmp_path_factory, model_folder):
         ("llama", "zero2-lora-int8"),
         ("llama", "zero3-lora-int4-cpu --lora-rank 8"),
         ("gpt2", "fsdp2-lora-int4"),
+        ("experts", "fsdp2-lora-int4"),
+        ("experts", "zero3-lora-int4"),
         pytest.param("wide", "zero3-8bit-nvme", marks=needs_nvme),
         pytest.param("wide", "zero3-4bit-nvme-all", marks=needs_nvme),
         pytest.param("wide", "zero3-lora-int4-nvme", marks=needs_nvme),

@@ -4,11 +4,12 @@ import copy
 import functools
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from dsquant.config import require_known
 from dsquant.errors import ConfigError
@@ -143,10 +144,9 @@ class _Export:
         )
 
     def calibrate(self, calibration: Iterable[Any]) -> None:
-        batches = list(calibration)
-        first = batches[0] if batches else None
-        tokens = first.get("input_ids") if hasattr(first, "get") else first
-        model = load_base(self._name, self._adapter, device=getattr(tokens, "device", "cpu"))
+        batches = [dict(each) if isinstance(each, Mapping) else each for each in calibration]
+        first = next(filter(torch.is_tensor, tree_leaves(batches)), torch.empty(0))
+        model = load_base(self._name, self._adapter, device=first.device)
         slots = {name: slot for name, slot in candidates(model) if name in self._packings}
         if self._adapter:
             model = lora.load_adapters(model, self._adapter)
@@ -183,7 +183,7 @@ class _Export:
         return names if any(map(self._merger.changes, names)) else names[:1]
 
     def _tensors(self, groups: list[list[str]]) -> Iterator[tuple[str, torch.Tensor]]:
-        targets, held = self._empty(self._dtype).state_dict(), {}
+        targets, held = self._empty(self._dtype).state_dict(), dict[str, torch.Tensor]()
         for names, written in zip(empty_model.slots(self._model), groups, strict=True):
             tensor = self._reader.read(names, "cpu", self._choose_base).detach()
             for name in written:

@@ -145,7 +145,7 @@ def _integers(source: Source, layer: str, schemes: list[_Scheme]) -> ForeignWeig
 
     def unsigned(stored: torch.Tensor, count: int) -> torch.Tensor:
         if stored.dtype == torch.int8:
-            return (stored.short() + 2 ** (bits - 1)).to(torch.uint8)
+            return (stored.short() + (1 << bits - 1)).to(torch.uint8)
         return unpacked(stored, bits)[:, :count]
 
     def repack() -> Parts:
