@@ -11,7 +11,6 @@ import wrapt
 import yaml
 
 from dsquant import AdamW, DSQuantError, memory_report, quantize_weights
-from dsquant.weights.slots import Slot
 from tests.engines import zero_weight_jobs as jobs
 from tests.nvme import flip_a_bit, needs_nvme
 from tests.ranks import RankPool
@@ -119,14 +118,15 @@ def join_after_zero_init(folder):
         expected = other.weight.clone()
     engine = jobs.start(model, config | {"dsquant": jobs.BLOCK})
     jobs.assert_runs_like(engine, jobs.logits(jobs.quantized()))
+    with jobs.zero_init(config):  # which empties DeepSpeed's folder
+        torch.nn.Linear(128, 128)
     with deepspeed.zero.GatheredParameters(other.weight):
         assert torch.equal(other.weight, expected)
-    flip_a_bit(other.weight.nvme_swapper.get_path(Slot(model.blocks[1]).parameter))
+    flip_a_bit(other.weight.nvme_swapper.get_path(other.weight))
     with pytest.raises(DSQuantError, match="is damaged"):
-        jobs.logits(engine)
+        other.weight.all_gather()
 
 
 @needs_nvme
 def test_a_model_in_deepspeeds_own_swapper_is_taken_over(ranks, tmp_path):
     ranks(2).run(join_after_zero_init, tmp_path)
-    ranks(2).stop()  # the error has left a forward pass unfinished

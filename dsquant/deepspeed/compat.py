@@ -56,7 +56,17 @@ def has_keep_in_fp32() -> bool:
     return importlib.util.find_spec("deepspeed.runtime.keep_in_fp32") is not None
 
 
+def refuse_mics(config: Mapping[str, Any]) -> None:
+    """Old versions have it. Its partitions follow another group than the one that it names."""
+    zero = config.get("zero_optimization")
+    if is_old() and isinstance(zero, Mapping) and int(zero.get("mics_shard_size", -1)) > 0:
+        raise UnsupportedError(
+            "dsquant cannot partition as zero_optimization.mics_shard_size asks. Remove it."
+        )
+
+
 def refusals(engine: Any) -> Iterator[str]:
+    """DeepSpeed#7786 fixed this."""
     if is_before("0.19.6") and engine.bfloat16_enabled() and not engine.zero_optimization():
         yield (
             f"With bf16 and without ZeRO, DeepSpeed {deepspeed.__version__} does not restore the "
@@ -73,9 +83,12 @@ def zero_the_padding(zero: Any) -> None:
 
 
 def check_gradients(engine: Any) -> None:
-    """Old stage 3 skips a step whose gradients are not finite only in fp16."""
-    if is_old() and engine.zero_optimization_partition_weights() and not engine.fp16_enabled():
-        engine.optimizer.check_overflow()
+    """Old ZeRO skips a step whose gradients are not finite only in fp16, or if it is told to."""
+    if is_old() and engine.zero_optimization() and not engine.fp16_enabled():
+        if engine.zero_optimization_partition_weights():
+            engine.optimizer.check_overflow()
+        else:
+            engine.optimizer.check_grad_overflow = True
 
 
 @contextlib.contextmanager
@@ -119,7 +132,7 @@ def allow_swapping_on_cpus() -> None:
 
 
 def close_leaked_files(paths: set[str]) -> None:
-    """0.18's op never closes a file after a transfer, so a job would run out of descriptors."""
+    """0.18's op never closes a file after a transfer (DeepSpeed#8075), until none can be opened."""
     if not is_before("0.19.6"):
         return
     paths = set(map(os.path.realpath, paths))

@@ -25,6 +25,7 @@ def checked_config(config: Mapping[str, Any]) -> Any:
 
 def join_engine(engine: Any, model: nn.Module, config: Mapping[str, Any]) -> None:
     compat.warn_if_untested()
+    compat.refuse_mics(config)
     vars(engine)["dsquant_model"] = model  # the engine has no `module` until after its checks
     patching.install("the engine's set-up and checkpoints")
     _adopt_swappers(model)
@@ -34,6 +35,7 @@ def join_engine(engine: Any, model: nn.Module, config: Mapping[str, Any]) -> Non
 
 def join_init(model: nn.Module | None, config: Mapping[str, Any]) -> None:
     compat.warn_if_untested()
+    compat.refuse_mics(config)
     zero = config.get("zero_optimization")
     offload = zero.get("offload_param") if isinstance(zero, Mapping) else None
     if isinstance(offload, Mapping) and offload.get("device") == "nvme":

@@ -81,7 +81,7 @@ class Patches:
             owner = pkgutil.resolve_name(OWNERS.get(short_name, short_name))
             source = inspect.getsource(importlib.import_module(owner.__module__))
             for name in names.split():  # an instance's attribute shows only in the source
-                if not hasattr(owner, name) and not re.search(rf"self\.{name}\b", source):
+                if not hasattr(owner, name) and not re.search(rf"self\.{name}\b(?!\()", source):
                     yield f"there is no {owner.__name__}.{name}"
 
     def install(self) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,10 @@ def read_index(path: Path) -> Index:
     return index
 
 
-def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The folder itself, or the hub's config and safetensors files in the cache."""
+def locate(
+    name: str | os.PathLike[str], revision: str | None = None, also: Sequence[str] = ()
+) -> Path:
+    """The folder itself, or in the hub's cache the config, the safetensors files and `also`."""
     if Path(name).is_dir():
         return Path(name)
     if not isinstance(name, str) or name.startswith((".", os.sep)) or Path(name).exists():
@@ -90,7 +93,9 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
                 f"cannot load the model {name!r}: it is not a folder, and the hub says: {error}"
             ) from error
 
-    folder = download([CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX, PACKED_INDEX], revision)
+    folder = download(
+        [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX, PACKED_INDEX, *also], revision
+    )
     if (listing := _listing(folder)).name != SINGLE_FILE:
         download(sorted(set(read_index(listing).weight_map.values())), folder.name)
     return folder

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 import safetensors
 import torch
+import transformers
 
 from dsquant import config
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
@@ -131,12 +132,15 @@ def _naming(folder: Path) -> Iterator[None]:
 class _Base(pydantic.BaseModel):
     version: Literal[1]
     dtype: Literal["float32", "bfloat16", "float16"]
-    weights: dict[str, Any]
+    weights: dict[str, Any] | None
 
 
-def describe_base(folder: Path, weights: WeightSettings, dtype: torch.dtype) -> None:
-    """Record beside the adapters how their frozen model was quantized."""
-    stated, name = weights.model_dump(exclude_none=True), str(dtype).removeprefix("torch.")
+def describe_base(folder: Path, weights: WeightSettings | None, dtype: torch.dtype) -> None:
+    """Record beside the adapters how the recipe loaded their frozen model."""
+    stated, name = (
+        weights and weights.model_dump(exclude_none=True),
+        str(dtype).removeprefix("torch."),
+    )
     record = _Base.model_validate({"version": 1, "dtype": name, "weights": stated})
     (folder / BASE_FILE).write_text(record.model_dump_json(indent=1), encoding="utf-8")
 
@@ -146,9 +150,12 @@ def base_arguments(folder: Path | None) -> dict[str, Any]:
     if folder is None or not (path := folder / BASE_FILE).exists():
         return {"format": None}
     record = config.parse(_Base, config.read_config(path), f"cannot read {path}")
-    arguments = read_weight_settings(record.weights, str(path)).arguments()
-    stated = {key: value for key, value in arguments.items() if value is not None}
-    return stated | {"dtype": getattr(torch, record.dtype)}
+    arguments: dict[str, Any] = {"format": None}
+    if record.weights is not None:
+        stated = read_weight_settings(record.weights, str(path)).arguments()
+        arguments |= {key: value for key, value in stated.items() if value is not None}
+    causal = transformers.AutoModelForCausalLM  # which may be only a part of the stored model
+    return arguments | {"dtype": getattr(torch, record.dtype), "model_class": causal}
 
 
 def _peft() -> Any:

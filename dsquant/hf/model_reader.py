@@ -51,6 +51,8 @@ class ModelReader:
         self.model = empty_model.build(config, dtype, model_class)
         empty_model.read_generation_config(self.model, files.folder)
         self._stored = Stored(source, self.model)
+        self.stored_shapes = {key: header.shape for key, header in source.headers.items()}
+        self.transforms = self._stored.transforms
         self._untie_what_differs()
         self._fp4 = fp_quant.Layers(self.model, self._stored, fp4)
         self._check(strict)

@@ -45,20 +45,15 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
     fp_quant.describe(model, config)
     tensors, packed = _plain_tensors(model)
     _require_loadable(model, config)
-    texts = texts_of(model, config)
+    texts = {files.CONFIG: config.to_json_string()}
+    if model.can_generate():
+        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
     index = folder / (files.PACKED_INDEX if packed else files.INDEX)
     with naming_failures(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             _require_replaceable(index, texts[files.CONFIG])
             write_files(index, tensors.items(), texts, packed)
-
-
-def texts_of(model: Any, config: Any) -> dict[str, str]:
-    texts = {files.CONFIG: config.to_json_string()}
-    if model.can_generate():
-        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
-    return texts
 
 
 def models_in(folder: Path) -> list[Path]:

@@ -18,6 +18,7 @@ from dsquant.hf.foreign.placing import packed_weights
 from dsquant.hf.foreign.source import ForeignWeight
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
+from dsquant.weights.selection import candidates
 
 Read = Callable[[str], torch.Tensor]
 Recipe = Callable[[Read], dict[str, torch.Tensor]]  # some of the model's tensors from stored ones
@@ -37,8 +38,10 @@ class Stored(Mapping[str, torch.Tensor]):
         self.folder, self.headers = files.folder, dict[str, torch.Tensor]()
         self.packings: dict[str, Packing] = {}
         self.decoded: list[str] = []  # packed by another library, and held in floats here
+        self.transforms: list[Any] | None = None  # transformers', unless `save_model` wrote it
         self._read, self._recipes = files.read, dict[str, Recipe]()
         self._keys: dict[str, str] = {}  # of the tensors that are only renamed
+        self._transposed: dict[str, str] = {}
         self._by_expert: dict[str, list[tuple[str, ...]]] = {}
         self._foreign: dict[str, ForeignWeight] = {}
         self._spare: dict[str, torch.Tensor] = {}
@@ -57,7 +60,11 @@ class Stored(Mapping[str, torch.Tensor]):
                 self._recipes[name], self.headers[name] = recipe, header
                 self.decoded += [] if packed_keys.isdisjoint(used) else [name]
         if isinstance(files, ForeignFiles):
-            self._foreign = packed_weights(files, model, {**self._keys, **self._by_expert})
+            stacks = {name for name, slot in candidates(model) if slot.is_stack}
+            for name in self._transposed.keys() & stacks:
+                if files.transpose(self._transposed[name]):
+                    self._keys[name] = self._transposed[name]
+            self._foreign = packed_weights(files, model, {**self._by_expert, **self._keys})
             self.packings = {name: weight.packing for name, weight in self._foreign.items()}
             self.decoded = [name for name in self.decoded if name not in self._foreign]
 
@@ -123,8 +130,14 @@ class Stored(Mapping[str, torch.Tensor]):
             else:
                 sources.setdefault(name, []).append((key, pattern))
         for name, keys in sources.items():
-            self._by_expert[name] = keys_by_expert(by_pattern[keys[0][1]], keys)
-            yield functools.partial(self._convert, model, by_pattern[keys[0][1]], name, keys)
+            (key, pattern), *_ = keys
+            converter = by_pattern[pattern]
+            self._by_expert[name] = keys_by_expert(converter, keys)
+            yield functools.partial(self._convert, model, converter, name, keys)
+            steps = [type(step).__name__ for step in converter.operations]
+            if steps == ["Transpose"] and files.headers[key].shape != wanted[name].shape:
+                self._transposed[name] = key
+        self.transforms = transforms
 
     def _convert(
         self, model: Any, converter: Any, name: str, keys: list[tuple[str, str]], read: Read

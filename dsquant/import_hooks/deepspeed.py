@@ -83,12 +83,15 @@ def _make_engine(original: Method, engine: Any, *args: Any, **kwargs: Any) -> No
     config = kwargs.get("config")
     if not isinstance(config, Mapping):  # a path, in versions without load_ds_config
         config = getattr(kwargs.get("config_class"), "_param_dict", config)
-    model = kwargs["model"] if "model" in kwargs else args[1]
-    if not (_asks(config) or _is_ours(model) or _is_ours(kwargs.get("optimizer"))):
+    given = dict(zip(("args", "model", "optimizer"), args, strict=False)) | kwargs
+    if not (_asks(config) or _is_ours(given["model"]) or _is_ours(given.get("optimizer"))):
         return original(engine, *args, **kwargs)  # type: ignore[no-any-return]
     with our_set_up() as jobs:
-        jobs.join_engine(engine, model, config)
-        original(engine, *args, **kwargs | {"config": config})
+        if (checked := jobs.checked_config(config)) is not config:  # it was parsed as another job's
+            parse, mesh = type(kwargs["config_class"]), kwargs.get("mesh_device")
+            kwargs["config_class"] = parse(checked, kwargs.get("mpu"), mesh_device=mesh)
+        jobs.join_engine(engine, given["model"], checked)
+        original(engine, *args, **kwargs | {"config": checked})
 
 
 def _call_factory(
@@ -119,7 +122,7 @@ def _read_if_ours(source: Any) -> Any:
         return source
     is_yaml = str(source).endswith((".yaml", ".yml"))  # which DeepSpeed cannot read
     if not (_asks(_read(source)) or (is_yaml and "dsquant.deepspeed" in sys.modules)):
-        return source
+        return os.fspath(source)
     with our_set_up() as jobs:
         return jobs.checked_config(read_config(source))
 

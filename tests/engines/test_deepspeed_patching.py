@@ -1,6 +1,7 @@
 """Patches come with their feature, after a check, and leave other jobs as they were."""
 
 import importlib
+import json
 import pkgutil
 import sys
 import warnings
@@ -8,7 +9,7 @@ import warnings
 import pytest
 import torch
 
-from dsquant import DSQuantError, memory_report
+from dsquant import AdamW, DSQuantError, cli, memory_report
 from tests.engines import deepspeed_jobs as jobs
 from tests.engines import zero_weight_jobs as weight_jobs
 from tests.nvme import needs_nvme
@@ -75,7 +76,7 @@ def test_a_job_without_dsquant_is_the_same_with_every_patch_installed(tmp_path):
     assert_identical(*runs)
 
 
-def with_a_changed_deepspeed():
+def with_a_changed_deepspeed(folder):
     import deepspeed
     from deepspeed.runtime.zero import stage3
 
@@ -98,13 +99,15 @@ def with_a_changed_deepspeed():
     )
     assert "load_module_state_dict now takes (self, renamed" in str(error.value)
     assert engine.save_16bit_model is stock
-    config = jobs.make_config(3, zero={"offload_optimizer": {"device": "nvme", "nvme_path": "."}})
+    config = jobs.make_config(
+        3, zero={"offload_optimizer": {"device": "nvme", "nvme_path": folder}}
+    )
     with pytest.raises(DSQuantError, match="state with NVMe.*_writeback_swap_state"):
         jobs.start(config)
 
 
-def test_a_changed_function_stops_only_the_feature_that_needs_it():
-    in_new_ranks(1, with_a_changed_deepspeed)
+def test_a_changed_function_stops_only_the_feature_that_needs_it(tmp_path):
+    in_new_ranks(1, with_a_changed_deepspeed, str(tmp_path))
 
 
 def patches_without_a_reason():
@@ -127,3 +130,58 @@ def patches_without_a_reason():
 
 def test_every_patch_fits_belongs_to_a_feature_and_says_why_it_is_there():
     assert in_new_ranks(1, patches_without_a_reason) == [[]]
+
+
+def joins_by_its_optimizer(file):
+    import deepspeed
+
+    config = jobs.make_config(2, name=None) | {"prescale_gradients": "false"}
+    file.write_text(json.dumps(config))
+    assert jobs.start(file, AdamW).postscale_gradients()
+    model, config = jobs.Network(), jobs.make_config(2, name=None)
+    config["checkpoint"] = {"load_universal": True}
+    parsed = {"config": config, "config_class": deepspeed.DeepSpeedConfig(config)}
+    with pytest.raises(DSQuantError, match="load_universal"):
+        deepspeed.DeepSpeedEngine(None, model, AdamW(model.parameters()), **parsed)
+
+
+def test_a_job_that_only_passes_our_optimizer_gets_the_reader_and_the_refusals(ranks, tmp_path):
+    ranks(1).run(joins_by_its_optimizer, tmp_path / "config.json")
+
+
+def where_old_versions_differ(folder):
+    from dsquant.deepspeed import compat
+    from dsquant.deepspeed.optimizer import nonfinite
+
+    deepspeed = weight_jobs.set_up()
+    if compat.is_old():
+        with pytest.raises(DSQuantError, match="mics_shard_size"):
+            jobs.start(jobs.make_config(3, zero={"mics_shard_size": 1}), AdamW)
+    for stage, dtype in ((1, "bf16"), (2, "fp32"), (3, "bf16")):
+        engine = jobs.start(jobs.make_config(stage, dtype) | {"gradient_accumulation_steps": 1})
+        inputs = torch.ones(4, 101, dtype=next(engine.parameters()).dtype)
+        engine.backward(engine(inputs).sum() * torch.nan)
+        with nonfinite.skipping(engine):
+            engine.step()
+        assert all(weight.isfinite().all() for weight in jobs.weights(engine).values())
+
+    config = weight_jobs.make_config(dsquant={"weights": {"format": "int8", "group_size": 33}})
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        model = torch.nn.Sequential(torch.nn.Linear(33, 33))
+    if torch.distributed.get_rank() == 1:
+        model[0].weight.ds_tensor[-1] = torch.nan  # the padding
+    assert weight_jobs.start(model, config)(torch.ones(33).bfloat16()).isfinite().all()
+
+    engine = jobs.start(jobs.make_config(2, name=None), torch.optim.AdamW)
+    jobs.train(engine, range(1))
+    engine.config = "ds.json"  # as 0.18 keeps and saves it
+    engine.save_checkpoint(folder)
+    resumed = jobs.start(jobs.make_config(2))
+    resumed.load_checkpoint(folder, load_optimizer_states=False)
+    assert_identical(jobs.weights(resumed), jobs.weights(engine))
+
+
+def test_mics_nan_gradients_padding_and_a_config_saved_by_name(ranks, tmp_path, capsys):
+    ranks(2).run(where_old_versions_differ, tmp_path / "saved")
+    assert cli.main(["convert", str(tmp_path / "saved"), str(tmp_path / "new"), "--bits", "8"]) == 2
+    assert "only the name of its config, ds.json" in capsys.readouterr().err

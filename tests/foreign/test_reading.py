@@ -13,7 +13,7 @@ from dsquant.hf.files import Files
 from tests.experts.support import decoded_twin, logits, packed_bytes
 from tests.foreign import support
 from tests.foreign.support import CASES, as_stored, case, digest, write
-from tests.hf.support import tiny
+from tests.hf.support import rewrite, tiny, with_stored_transposes
 from tests.support import assert_identical
 
 Q = "model.layers.0.self_attn.q_proj"
@@ -123,6 +123,37 @@ def test_fp8_with_short_tiles_and_with_stacked_experts(tmp_path):
     assert_identical(dict(decoded_twin(model).state_dict()), expected)
 
 
+def test_fp8_under_the_names_of_autofp8(tmp_path):
+    def renamed(tensors):
+        for key in [key for key in tensors if key.endswith("_scale_inv")]:
+            tensors[key.removesuffix("_inv")] = tensors.pop(key).view(())
+            tensors[key.replace("weight_scale_inv", "input_scale")] = torch.ones(())
+
+    model = dsquant.load_model(write("fp8-per-tensor", tmp_path, renamed))
+    assert_decodes_as_its_library(model, "fp8-per-tensor")
+
+
+def test_fp8_stacks_that_transformers_transposes_stay_packed(tmp_path):
+    expected = with_stored_transposes(tmp_path).state_dict()
+
+    def to_fp8(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            experts, rows, columns = tensors[key].shape
+            scales = tensors[f"{key}_scale_inv"] = torch.rand(experts, rows // 16, columns // 32)
+            tensors[key] = (tensors[key] * 100).to(torch.float8_e4m3fn)
+            spread = scales.repeat_interleave(16, 1).repeat_interleave(32, 2)
+            expected[key] = (tensors[key].float() * spread).bfloat16().mT
+        return tensors
+
+    rewrite(tmp_path, to_fp8)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [16, 32]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = dsquant.load_model(tmp_path)
+    assert len(packed_bytes(model)) == 2
+    assert_identical(decoded_twin(model).state_dict(), expected)
+
+
 def without(key):
     return lambda tensors: tensors.pop(key)
 
@@ -144,6 +175,7 @@ REFUSED = [
     ("awq", None, {"quant_method": "gptq"}, "not sound gptq"),
     ("awq", None, {"quant_method": "fp8"}, "no tensor is stored as fp8"),
     ("gptq", None, {"bits": 3}, "bits 3"),
+    ("gptq", None, {"rotation": "hadamard"}, "rotation 'hadamard'"),
     ("gptq", None, {"bits": 8}, "qzeros has the shape"),
     ("gptq", None, {"group_size": -1}, "groups for"),
     ("gptq", None, {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
@@ -188,6 +220,7 @@ def test_a_refusal_comes_before_any_weight_is_read(
     ("name", "change", "settings", "message"),
     [
         ("gptq", None, {"checkpoint_format": "gptq_v2"}, "may name the wrong version"),
+        ("gptq", None, {"checkpoint_format": "gptq_v2", "dynamic": {"-:.*x": {}}}, "wrong version"),
         ("gptq-act-order", None, {"desc_act": False}, "desc_act is not set"),
         ("gptq", changed(f"{Q}.g_idx", torch.zeros_like), {}, "does not put 32 columns"),
         (

@@ -62,3 +62,19 @@ def save_with_tokenizer(model, folder):
     tokenizer.chat_template = "{% for message in messages %}w1 {{ message.content }}{% endfor %}"
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
+
+
+def with_stored_transposes(folder):
+    """Saves a Qwen3-VL-MoE as the hub has it, with each stack as [experts, inputs, outputs]."""
+    text = _DECODER | {"moe_intermediate_size": 96, "num_experts": 3, "num_experts_per_tok": 2}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "patch_size": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config).bfloat16()
+    model.config.architectures, model.config.dtype = [type(model).__name__], torch.bfloat16
+    model.config.save_pretrained(folder)
+    state = {
+        k: (v.mT if ".experts." in k else v).contiguous() for k, v in model.state_dict().items()
+    }
+    safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
+    return model

@@ -6,18 +6,19 @@ import sys
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import dsquant
 from dsquant import DSQuantError, cli
-from dsquant.hf import lora, saving
+from dsquant.hf import lora, models, saving
 from dsquant.hf.model_reader import ModelReader
 from dsquant.weights.settings import WeightSettings
 from tests.experts import support as experts
 from tests.experts.support import STACKS, decoded_twin, logits, packed_bytes
 from tests.foreign import support as foreign
-from tests.hf.support import save_with_tokenizer, tiny
+from tests.hf.support import rewrite, save_with_tokenizer, tiny, with_stored_transposes
 from tests.nvme import file_size_limit
 from tests.recipes.commands import error_of, summary
 from tests.support import ROOT, assert_identical
@@ -137,6 +138,85 @@ def test_merged_weights_are_rounded_to_8_bits_unless_a_format_is_named(family, t
     assert errors["4"] != errors["fitted"] < 0.13
 
 
+def stored(folder):
+    files = folder.glob("*.safetensors")
+    return {
+        key: value for file in files for key, value in safetensors.torch.load_file(file).items()
+    }
+
+
+def test_files_that_older_versions_read_are_kept_as_they_are(tmp_path):
+    plain, out = saved("llama", tmp_path / "plain"), tmp_path / "out"
+    config = json.loads((plain / "config.json").read_text()) | {"rope_theta": 5e5}
+    del config["rope_parameters"]
+    (plain / "config.json").write_text(json.dumps(config))
+    (plain / "preprocessor_config.json").write_text("{ }")
+    dsquant.export_model(plain, out)
+    assert json.loads((out / "config.json").read_text()) == config | {"torch_dtype": "bfloat16"}
+    for file in set(plain.iterdir()) - {plain / "config.json", plain / "model.safetensors"}:
+        assert (out / file.name).read_bytes() == file.read_bytes()
+
+
+def test_stacks_that_are_stored_transposed_stay_so(tmp_path):
+    with_stored_transposes(tmp_path / "plain")
+    dsquant.export_model(tmp_path / "plain", tmp_path / "out")
+    assert_identical(stored(tmp_path / "out"), stored(tmp_path / "plain"))
+
+
+def test_a_vision_tower_keeps_its_names_and_its_floats(tmp_path):
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    text = sizes | {"vocab_size": 50, "num_key_value_heads": 1, "head_dim": 32}
+    vision = sizes | {"image_size": 28, "patch_size": 14, "vision_use_head": False}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path)
+    as_on_the_hub = "vision_tower.", "vision_tower.vision_model."
+    rewrite(tmp_path, lambda old: {key.replace(*as_on_the_hub): old[key] for key in old})
+    dsquant.export_model(tmp_path, tmp_path / "out", CT)
+    ours, tower = (
+        stored(tmp_path / "out"),
+        {k: v for k, v in stored(tmp_path).items() if "vision" in k},
+    )
+    assert_identical({key: ours[key] for key in tower}, tower)
+    compressed = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert error_in(logits(compressed), logits(opened(tmp_path)).float()) < 0.05
+
+
+def test_the_recipes_adapters_on_the_language_model_of_a_larger_one(tmp_path):
+    text = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    text |= {"layer_types": ["full_attention"], "num_attention_heads": 4}
+    vision = {
+        "depth": 1,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_heads": 2,
+        "out_hidden_size": 64,
+    }
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(config).bfloat16().save_pretrained(tmp_path)
+    base = models.load_causal(str(tmp_path), format=None)
+    expected = logits(adapted(base, tmp_path / "adapter", target_modules="all-linear").eval())
+    lora.describe_base(tmp_path / "adapter", None, torch.bfloat16)
+    dsquant.export_model(tmp_path, tmp_path / "out", adapter=tmp_path / "adapter")
+    assert error_in(logits(opened(tmp_path / "out").float()), expected) < 0.02
+
+
+def test_float16_scales_do_not_narrow_a_bfloat16_model(tmp_path):
+    def large_norm(tensors):
+        tensors["model.norm.weight"] = torch.full([64], 1e5, dtype=torch.bfloat16)
+
+    config = foreign.write("gptq", tmp_path, large_norm) / "config.json"
+    config.write_text(config.read_text().replace('"float16"', '"bfloat16"'))
+    dsquant.export_model(tmp_path, tmp_path / "out", CT)
+    assert logits(opened(tmp_path / "out")).isfinite().all()
+
+
 def test_one_tensor_is_held_at_a_time(tmp_path, monkeypatch):
     plain, read, written = saved("mixtral", tmp_path / "plain"), ModelReader.read, []
 
@@ -165,6 +245,7 @@ def test_one_tensor_is_held_at_a_time(tmp_path, monkeypatch):
         ("llama", CT, {"format": "int4_zp", "group_size": 128}, "q_proj: group_size=128"),
         ("mixtral", CT, {"format": "int4_zp", "symmetric": False}, "only as symmetric integers"),
         ("mixtral", CT, {"exclude": "down_proj"}, "cannot be excluded"),
+        ("llama", CT, {"exclude": "v_proj"}, "exclude both or neither"),
         ("gpt_oss", CT, {}, "as one stack"),
         ("gpt2", CT, {}, "no Linear"),
     ],
@@ -224,7 +305,8 @@ def export_on_a_gpu(plain, adapter, out):
 
 def test_calibrating_on_a_gpu(gpu_ranks, tmp_path):
     plain, adapter = saved("qwen3", tmp_path / "plain"), tmp_path / "adapter"
-    model = adapted(dsquant.load_model(plain, None), adapter, target_modules="all-linear")
+    model = adapted(dsquant.load_model(plain), adapter, target_modules="all-linear")
+    lora.describe_base(adapter, WeightSettings(), torch.bfloat16)
     gpu_ranks(1).run_script(export_on_a_gpu, plain, adapter, tmp_path / "out")
     exported = dsquant.load_model(tmp_path / "out", dtype=torch.float32)
     assert error_in(logits(exported), logits(model.eval())) < 0.1

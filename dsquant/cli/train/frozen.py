@@ -38,8 +38,7 @@ class Base:
         return {**adapters, "weights": weights, "the frozen weights": f"{self._crc32:08x}"}
 
     def describe(self, adapter_folder: Path) -> None:
-        if self._weights:
-            lora.describe_base(adapter_folder, self._weights, self._dtype)
+        lora.describe_base(adapter_folder, self._weights, self._dtype)
 
     def _take(self, model: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
         parts = parameter.parts.values() if isinstance(parameter, QuantizedWeight) else [parameter]

@@ -181,6 +181,8 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
     model = _read(engine, path, per_rank=stage == 3)
     if module_only and stage < 3:  # for which DeepSpeed takes a file that has little else
         model = {"global_steps": 0, "ds_config": {}, "optimizer": None, **model}
+    if isinstance(model["ds_config"], str):  # 0.18 saves a path as it was given
+        model = {**model, "ds_config": {}}
     origins = [_Origin(path, stamps.of(model).get("id"), "global_steps", model["global_steps"])]
     for path in checkpoint_files.expert_files(engine, folder, loads_state):
         _require_sound(engine, path)

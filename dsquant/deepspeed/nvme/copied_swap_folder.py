@@ -19,10 +19,13 @@ NAME = "offloaded_tensors"
 def fill_in(engine: Any, content: Any, checkpoint: Path) -> None:
     """Put the files into the content of a rank's file, mapped. Other checkpoints are let be."""
     saved, zero = content["optimizer_state_dict"], engine.optimizer
-    offload = content.get("ds_config", {}).get("zero_optimization", {}).get("offload_optimizer")
+    config, is_copy = content.get("ds_config", {}), (checkpoint / NAME).is_dir()
+    if not isinstance(config, str):  # 0.18 saves a path as it was given
+        offload = config.get("zero_optimization", {}).get("offload_optimizer")
+        is_copy = (offload or {}).get("device") == "nvme"
     # dsquant's masters are saved without a file name.
     names = [getattr(master, "ds_id", None) for master in saved.get(MASTERS, ())]
-    if (offload or {}).get("device") != "nvme" or not all(names):
+    if not is_copy or not all(names):
         return
     rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
     folder = checkpoint / NAME / f"rank{rank:02}"

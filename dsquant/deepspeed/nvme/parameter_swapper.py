@@ -1,6 +1,8 @@
 """DeepSpeed's parameter swapper, with a folder of its own, checked I/O and enough buffers."""
 
 import contextlib
+import os
+import shutil
 import types
 import weakref
 from collections.abc import Iterator, Sequence
@@ -66,16 +68,21 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
 
     @classmethod
     def adopt(cls, swapper: Any) -> None:
-        """Make DeepSpeed's swapper one of these. Its folder and the size of its buffers stay."""
-        if not isinstance(swapper, cls):
-            swapper.synchronize_reads()
-            swapper.synchronize_writes()
-            swapper.__class__ = cls
-            swapper._largest_buffer, swapper._sizes_itself = swapper.elements_per_buffer, False
-            swapper._start_checking()
+        """Make DeepSpeed's swapper one of these. The size of its buffers stays."""
+        if isinstance(swapper, cls):
+            return
+        swapper.synchronize_reads()
+        swapper.synchronize_writes()
+        swapper.__class__ = cls
+        swapper._largest_buffer, swapper._sizes_itself = swapper.elements_per_buffer, False
+        swapper._folder = SwapFolder(Path(swapper.swap_config.nvme_path), "offload_param.nvme_path")
+        swapper.swap_folder = shutil.move(swapper.swap_folder, str(swapper._folder.path))
+        for key, old in swapper.id_to_path.items():
+            swapper.id_to_path[key] = os.path.join(swapper.swap_folder, os.path.basename(old))
+            swap_checksums.note_file(swapper.id_to_path[key])
+        swapper._start_checking()
 
     def _start_checking(self) -> None:
-        swap_checksums.forget(Path(self.swap_folder))  # an earlier swapper may have had it
         self._inherited = set(self.id_to_path)  # whose parameters may be another model's
         self.invalid_buffer = torch.tensor(1, dtype=self.dtype)  # float16 in some versions
         self.aio_read_handle: Any = aio.CheckedHandle(self.aio_read_handle)

@@ -57,6 +57,13 @@ def note_write(path: str, offset: int, checksum: Checksum) -> None:
     _written[path, offset] = checksum
 
 
+def note_file(path: str) -> None:
+    """For a file that DeepSpeed's own swapper wrote."""
+    data = torch.from_file(path, size=os.path.getsize(path), dtype=torch.uint8)
+    note_write(path, 0, checksum := Checksum(data, ahead=False))
+    checksum.digests()
+
+
 def forget(folder: Path) -> None:
     for key in list(_written):
         if key[0].startswith(f"{folder}{os.sep}"):
@@ -64,7 +71,6 @@ def forget(folder: Path) -> None:
 
 
 def require_as_written(path: str, offset: int, found: list[int]) -> None:
-    """A file that DeepSpeed's own swapper wrote last has no checksum."""
     if (written := _written.get((path, offset))) and found != (expected := written.digests()):
         pairs = enumerate(zip(found, expected, strict=False))
         start = _PIECE_BYTES * next((number for number, (a, b) in pairs if a != b), 0)

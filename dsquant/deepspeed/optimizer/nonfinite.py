@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from dsquant.deepspeed import compat
 from dsquant.deepspeed.patching import overriding
@@ -38,8 +37,4 @@ def local_weights(engine: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """This rank's part of each trained parameter, without the padding of a partition."""
     for name, param in engine.module.named_parameters():
         if param.requires_grad:
-            values = partitions.local_values(param)
-            if partitions.is_partitioned(param):
-                start = dist.get_rank(param.ds_process_group) * values.numel()
-                values = values[: max(param.ds_numel - start, 0)]
-            yield name, values
+            yield name, partitions.unpadded_values(param)

@@ -74,6 +74,15 @@ def local_values(param: Any) -> torch.Tensor:
     return (param.ds_tensor if is_partitioned(param) else param).detach()  # type: ignore[no-any-return]
 
 
+def unpadded_values(param: Any) -> torch.Tensor:
+    """`local_values` without a partition's padding, which may be uninitialized."""
+    values = local_values(param)
+    if not is_partitioned(param):
+        return values
+    start = torch.distributed.get_rank(param.ds_process_group) * values.numel()
+    return values[: max(param.ds_numel - start, 0)]
+
+
 def whole_values(param: Any) -> torch.Tensor:
     if not is_partitioned(param):
         return param.detach()  # type: ignore[no-any-return]

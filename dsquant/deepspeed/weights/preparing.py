@@ -105,7 +105,7 @@ def _checked_packing(
 ) -> Packing:
     weight = slot.parameter
     packing = settings.packing(name, slot, None if partitions.is_partitioned(weight) else dtype)
-    values = partitions.local_values(weight)
+    values = partitions.unpadded_values(weight)
     if values.is_meta:
         raise ConfigError(f"{name}: cannot quantize a weight on the meta device")
     if values.numel() and not torch.stack(values.aminmax()).to(packing.dtype).isfinite().all():

@@ -1,6 +1,5 @@
 """`export_model`: a folder that transformers and inference servers open without dsquant."""
 
-import copy
 import functools
 import os
 import shutil
@@ -14,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from dsquant.config import require_known
 from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing
-from dsquant.hf import empty_model, files, lora, models, saving
-from dsquant.hf.export import compressed
+from dsquant.hf import empty_model, files, lora, saving
+from dsquant.hf.export import companions, compressed
 from dsquant.hf.export.merging import Merger
 from dsquant.hf.export.stored_names import StoredNames
 from dsquant.hf.load_request import LoadRequest
@@ -92,13 +91,12 @@ class _Export:
 
     def __init__(self, name: str | os.PathLike[str], adapter: Path | None, merge: bool) -> None:
         self._name, self._adapter, self._merge = name, adapter, merge
-        options, folder = lora.base_arguments(adapter), files.locate(name)
-        dtype, observer = options.pop("dtype", None), options.pop("observer", None)
+        self._folder = folder = files.locate(name, also=companions.PATTERNS)
+        options, config = lora.base_arguments(adapter), empty_model.read_config(folder)
+        dtype, kind, observer = (options.pop(k, None) for k in ("dtype", "model_class", "observer"))
         named = [options.pop(key, None) for key in ("format", "group_size", "include", "exclude")]
         request = LoadRequest(*named, options)  # type: ignore[call-arg]
-        self._reader = ModelReader(
-            files.Files(folder), empty_model.read_config(folder), request, dtype
-        )
+        self._reader = ModelReader(files.Files(folder), config, request, dtype, model_class=kind)
         self._model = model = self._reader.model
         self._choose_base = RangeChooser(self._reader.packings.values(), observer, False)
         self._merger = Merger(
@@ -106,10 +104,10 @@ class _Export:
         )  # which checks them, merged or not
         if not merge:
             self._merger = Merger(model, None)
-        self._names = StoredNames(model)
+        self._names = StoredNames(self._reader)
         self._dtype, self._choose = torch.bfloat16, RangeChooser((), None, False)
         self._packings: dict[str, Packing] = {}  # of the matrices to be written packed, by layer
-        self._config = copy.deepcopy(model.config)
+        self._quantization: dict[str, Any] | None = None
 
     def _empty(self, dtype: torch.dtype) -> Any:
         return empty_model.build(self._model.config, dtype, type(self._model))
@@ -121,7 +119,7 @@ class _Export:
         slots = compressed.layers(self._model, self._names, packed, exclude)
         is_merged = any(self._merger.changes(slot.parameter_name(n)) for n, slot in slots.items())
         if format is None and not is_merged and (kept := compressed.as_they_are(slots, packed)):
-            self._packings = kept
+            self._packings, self._dtype = kept, self._model.dtype
             announce(f"{len(kept)} weights keep their packed bytes")
         elif format is None and packed and not self._merge:
             raise ConfigError(
@@ -131,17 +129,14 @@ class _Export:
             )
         else:
             format = format or "int8_zp"
-            dtype = torch.float16 if self._model.dtype == torch.float16 else torch.bfloat16
-            self._packings = compressed.rounded(slots, format, group_size, symmetric, dtype)
+            self._dtype = torch.float16 if self._model.dtype == torch.float16 else torch.bfloat16
+            self._packings = compressed.rounded(slots, format, group_size, symmetric, self._dtype)
             loses = is_merged and format != "int8_zp"
             announce(
                 f"{len(slots)} weights are rounded to {format}"
                 + (", which can lose most of what the adapters learned" if loses else "")
             )
-        self._dtype = next(iter(self._packings.values())).dtype  # or loading would round the scales
-        self._config.quantization_config = compressed.describe(
-            self._model, self._names, self._packings
-        )
+        self._quantization = compressed.describe(self._model, self._names, self._packings)
 
     def calibrate(self, calibration: Iterable[Any]) -> None:
         batches = [dict(each) if isinstance(each, Mapping) else each for each in calibration]
@@ -154,29 +149,19 @@ class _Export:
         self._choose.importance = input_importance(model, slots, batches)
 
     def write(self, output: Path) -> None:
-        config, model = self._config, self._model
-        config.architectures = [type(model).__name__]
-        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-            if part is not None:
-                part.dtype = self._dtype
+        model, dtype = self._model, str(self._dtype).removeprefix("torch.")
+        changes: dict[str, Any] = {"dtype": dtype, "torch_dtype": dtype}
         groups = [self._untied(names) for names in empty_model.slots(model)]
         if sum(map(len, groups)) > len(empty_model.slots(self._empty(self._dtype))):
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-            groups = empty_model.slots(model)
-        try:
-            tokenizer = models.load_tokenizer(os.fspath(self._name))
-        except ConfigError as error:
-            tokenizer = None
-            announce(f"no tokenizer will be saved: {error}")
+            changes["tie_word_embeddings"], groups = False, empty_model.slots(model)
+        config = companions.config_text(self._folder, model, changes, self._quantization)
         with saving.naming_failures(output):
-            if tokenizer is not None:
-                tokenizer.save_pretrained(output)
+            companions.copy(self._folder, output)
             if self._adapter and not self._merge:
                 (output / ADAPTER).mkdir(exist_ok=True)
                 for name in lora.ADAPTER_FILES:
                     shutil.copyfile(self._adapter / name, output / ADAPTER / name)
-            texts = saving.texts_of(model, config)
-            saving.write_files(output / files.INDEX, self._tensors(groups), texts)
+            saving.write_files(output / files.INDEX, self._tensors(groups), {files.CONFIG: config})
 
     def _untied(self, names: list[str]) -> list[str]:
         """Those of a tensor's names that are written. An adapter on one side ends the tie."""

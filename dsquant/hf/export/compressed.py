@@ -20,15 +20,17 @@ from dsquant.weights.slots import Slot, layer_name
 
 FORMATS = ("int8_zp", "int4_zp", "mxfp4")
 _GROUP_SIZES = (32, 64, 128)
+_FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 def layers(
     model: Any, names: StoredNames, packed: Mapping[str, Packing], exclude: Patterns
 ) -> dict[str, Slot]:
     """Those to be written packed. Of a quantized model, the experts, and what is packed now."""
-    slots = {}
+    is_multimodal = model.config.get_text_config() is not model.config
+    slots, text = {}, set((model.get_decoder() if is_multimodal else model).modules())
     for name, slot in select_weights(model, None, exclude).items():
-        if packed and name not in packed and not slot.is_stack:
+        if slot.module not in text or (packed and name not in packed and not slot.is_stack):
             continue
         is_plain = slot.is_stack or type(slot.module) is nn.Linear
         if is_plain and names.pieces(slot.parameter_name(name)):
@@ -43,6 +45,10 @@ def layers(
             raise ConfigError(
                 f"transformers opens {name} only compressed, so it cannot be excluded"
             )
+        parent, _, own = name.rpartition(".")
+        for other in (f"{parent}.{each}" for group in _FUSED if own in group for each in group):
+            if other in slots and name not in slots:
+                raise ConfigError(f"vLLM fuses {name} with {other}, so exclude both or neither")
     if not slots:
         raise UnsupportedError(f"{type(model).__name__} has no Linear to compress. Export to bf16.")
     return slots

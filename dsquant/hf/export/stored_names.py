@@ -1,9 +1,11 @@
 """A model's tensors under the names and in the shapes that its checkpoints have."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
+
+from dsquant.hf.model_reader import ModelReader
 
 Tensors = dict[str, torch.Tensor]
 
@@ -19,15 +21,22 @@ class Piece(NamedTuple):
 class StoredNames:
     """transformers reverts a whole state dict. This finds what it does to each tensor."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, reader: ModelReader) -> None:
+        self._model, self._as_read = (model := reader.model), reader.stored_shapes
+        if reader.transforms is not None:  # as from_pretrained notes them, so that names stay
+            used = (each for each in reader.transforms if getattr(each, "was_used", lambda: True)())
+            model._weight_conversions = list(used)
         self._empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
         self.shapes = {key: tensor.shape for key, tensor in self.reverted(self._empty).items()}
         # Several of these make one stored tensor, so they can only be reverted together.
         self.joined = {name for name in self._empty if not self._stands_alone(name)}
 
     def reverted(self, tensors: Tensors) -> Tensors:
-        return revert_weight_conversion(self._model, tensors)  # type: ignore[no-any-return]
+        stored: Tensors = dict(revert_weight_conversion(self._model, tensors))
+        for key, tensor in stored.items():  # it does not undo a transposition of experts
+            if tensor.dim() == 3 and tensor.shape != self._as_read.get(key) == tensor.mT.shape:
+                stored[key] = tensor.mT
+        return stored
 
     def _stands_alone(self, name: str) -> bool:
         try:

@@ -88,8 +88,15 @@ class ForeignFiles:
     def read(self, key: str) -> torch.Tensor:
         return self.read_packed(key).dequantize() if key in self._weights else self._files.read(key)
 
+    def transpose(self, key: str) -> bool:
+        """Swap the last two dimensions of what `read_packed` gives, if the format allows."""
+        if transposed := getattr(self._weights.get(key), "transposed", None):
+            self._weights[key] = transposed()
+            self.packings[key] = self._weights[key].packing
+        return transposed is not None
+
     def read_packed(self, key: str) -> QuantizedWeight:
-        packing, repack = self._weights[key]
+        packing, repack, _ = self._weights[key]
         parts = {name: part.contiguous() for name, part in repack().items()}
         weight_kernels.check(packing, parts, f"{key} in {self.folder}")
         return QuantizedWeight(packing, parts)

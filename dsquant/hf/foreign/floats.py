@@ -23,14 +23,14 @@ def fp8_weights(source: Source) -> Weights:
     block = source.settings.get("weight_block_size")
     if block is not None and not (isinstance(block, list | tuple) and len(block) == 2):
         source.damaged(f"weight_block_size is {block!r}, not two sizes")
-    for name in source.prefixes("_scale_inv"):  # a multiplier, despite its name
+    # A multiplier under either name. AutoFP8 wrote the second.
+    suffix = "_scale_inv" if source.prefixes("_scale_inv") else "_scale"
+    for name in filter(source.unclaimed.__contains__, source.prefixes(suffix)):
         codes = source.claim(name, (torch.float8_e4m3fn,))
         source.require(f"the dimensions of {name}", len(codes.shape), 2, 3)
         rows, columns = (source.size("weight_block_size", n) for n in block or codes.shape[-2:])
         grid = *codes.shape[:-2], *tiles_in(codes.shape, (rows, columns))
-        scales = source.claim(
-            f"{name}_scale_inv", (*WEIGHT_DTYPES, *_POWERS), *grid if block else ()
-        )
+        scales = source.claim(name + suffix, (*WEIGHT_DTYPES, *_POWERS), *grid if block else ())
         if torch.Size(scales.shape).numel() != torch.Size(grid).numel():
             source.damaged(f"{name} has several scales, and there is no weight_block_size")
         yield name, fp8_weight(source, name, codes, scales, (rows, columns), source.dtype)
@@ -49,8 +49,15 @@ def fp8_weight(
         each = per_group(matrix, stored.float(), tile)
         return {"codes": codes.read().view(torch.uint8), "scales": each}
 
-    packing = StackPacking.create(matrix, experts[0], transposed=False) if experts else matrix
-    return ForeignWeight(packing, repack)
+    if not experts:
+        return ForeignWeight(matrix, repack)
+
+    def transposed() -> ForeignWeight:
+        grid = *experts, *tiles_in(codes.shape, tile)
+        flipped = codes.transposed(codes.shape), scales.transposed(grid)
+        return fp8_weight(source, name, *flipped, (tile[1], tile[0]), dtype)
+
+    return ForeignWeight(StackPacking.create(matrix, experts[0], False), repack, transposed)
 
 
 def gpt_oss_weights(source: Source) -> Weights:

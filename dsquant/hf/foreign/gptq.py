@@ -26,8 +26,16 @@ def weights(source: Source) -> Weights:
     layout = "marlin" if settings.get("is_marlin_format") else str(layout).lower()
     source.require("checkpoint_format", layout, "gptq", "gptq_v2")
     source.require("bits", settings.get("bits"), 4, 8)
+    source.require("rotation", settings.get("rotation"), None)  # which the inputs would need too
     for layer in source.prefixes(".qweight"):
         yield f"{layer}.weight", _gptq_weight(source, layer, is_v1=layout == "gptq")
+
+
+def _overridden(source: Source) -> set[str]:
+    """The settings that GPTQModel's `dynamic` changes for some layers."""
+    rules = source.settings.get("dynamic")
+    each = rules.values() if isinstance(rules, dict) else ()
+    return {setting for rule in each if isinstance(rule, dict) for setting in rule}
 
 
 def _group_size(source: Source, inputs: int) -> int:
@@ -40,18 +48,20 @@ def _gptq_weight(source: Source, layer: str, is_v1: bool) -> ForeignWeight:
     words = source.claim(f"{layer}.qweight", _WORDS, None, None)
     bits, outputs = settings["bits"], words.shape[1]
     scales = source.claim(f"{layer}.scales", WEIGHT_DTYPES, None, outputs)
-    groups, varies = scales.shape[0], settings.get("dynamic")  # which overrides, layer by layer
-    zeros = source.claim(
-        f"{layer}.qzeros", _WORDS, groups, None if varies else outputs * bits // 32
-    )
+    groups, varying = scales.shape[0], _overridden(source)
+    words_across = None if "bits" in varying else outputs * bits // 32
+    zeros = source.claim(f"{layer}.qzeros", _WORDS, groups, words_across)
     source.require(f"bits in {layer}", bits := zeros.shape[1] * 32 // outputs, 4, 8)
     inputs = words.shape[0] * 32 // bits
     size = _group_size(source, inputs)
     if math.ceil(inputs / size) != groups:
-        if not varies or inputs % groups:
+        if "group_size" not in varying or inputs % groups:
             source.damaged(f"{layer}.scales has {groups} groups for {inputs} inputs in {size}s")
         size = inputs // groups
-    symmetric, act_order = bool(settings.get("sym")) and not varies, settings.get("desc_act")
+    symmetric, act_order = (
+        bool(settings.get("sym")) and "sym" not in varying,
+        settings.get("desc_act"),
+    )
     claim = source.claim if act_order and groups > 1 else source.claim_if_there
     g_idx = claim(f"{layer}.g_idx", (torch.int32, torch.int64), inputs)
     grid = {"group_size": size, "symmetric": symmetric}
@@ -85,6 +95,7 @@ def awq_weights(source: Source) -> Weights:
     layout = settings.get("version") or settings.get("format") or "gemm"
     source.require("version", str(layout).lower(), "gemm")
     source.require("bits", settings.get("bits", 4), 4)
+    source.require("rotation", settings.get("rotation"), None)
     source.require("zero_point", settings.get("zero_point", True), True)
     for layer in source.prefixes(".qweight"):
         yield f"{layer}.weight", _awq_weight(source, layer)

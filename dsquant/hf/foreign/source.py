@@ -20,6 +20,7 @@ Tile = tuple[int, int]  # the rows and columns that share one stored scale
 class ForeignWeight(NamedTuple):
     packing: Packing
     repack: Callable[[], Parts]  # reads the tensors
+    transposed: "Callable[[], ForeignWeight] | None" = None  # for a stack that can be
 
 
 Weights = Iterator[tuple[str, ForeignWeight]]
@@ -31,6 +32,11 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
+
+    def transposed(self, shape: tuple[int, ...]) -> "Entry":
+        """Viewed as `shape`, with the last two dimensions swapped."""
+        swapped = *shape[:-2], shape[-1], shape[-2]
+        return Entry(swapped, self.dtype, lambda: self.read().view(shape).mT.contiguous())
 
 
 class Source:

@@ -78,6 +78,11 @@ class ModelFiles:
             self.require_same_save(self.paths[-1], self.states[-1], rank)
         self.trained: Shapes = {n: s for flat in first["param_shapes"] for n, s in flat.items()}
         self.dtype = self._dtype()
+        if isinstance(first["ds_config"], str):
+            raise CheckpointError(
+                f"this checkpoint holds only the name of its config, {first['ds_config'][:200]}. "
+                "Resume it with dsquant, or with the config as a dict, and convert what that saves."
+            )
         self.scheme = Scheme.of(first["ds_config"], first["dp_world_size"], self.dtype)
         if self.partitioned != (self.scheme.stage == 3):
             raise CheckpointError(f"{self.paths[0]} is not named as in its stage")
