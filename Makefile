@@ -28,9 +28,11 @@ test-all:
 test-versions: $(OLDER:%=test-on-%)
 
 # The tests that are marked for this package. DeepSpeed's versions cannot share a build of its op.
+test-on-%: MARK = $(firstword $(subst -, ,$*))_versions
 test-on-%: .venvs/%/installed
 	OMP_NUM_THREADS=1 TORCH_EXTENSIONS_DIR="$(CURDIR)/.venvs/$*/extensions" \
-	  .venvs/$*/bin/python -m pytest $(WORKERS) -m "$(firstword $(subst -, ,$*))_versions and $(MARKERS)"
+	  .venvs/$*/bin/python -m pytest $(WORKERS) -m "$(MARK) and $(MARKERS)" \
+	  $$(grep -rl --include='test_*.py' $(MARK) tests | sort)
 
 suite: lint
 	$(PYTEST) --durations=10 -m "$(MARKERS)"

@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._pytree import tree_flatten_with_path
 
 from dsquant import QuantizedState
@@ -20,6 +22,15 @@ OTHER_VECTORS = ["-march=x86-64", f"-march=native -DLANES={_OTHER_LANES}"]  # co
 def exhaustive(*case, **options):
     """A case that only `make test-all` runs."""
     return pytest.param(*case, marks=pytest.mark.exhaustive, **options)
+
+
+def deepspeed_has(version):
+    return Version(metadata.version("deepspeed")) >= Version(version)
+
+
+def from_deepspeed(version):
+    """Marks what docs/setup/versions.md says that older versions lack."""
+    return pytest.mark.skipif(not deepspeed_has(version), reason=f"needs DeepSpeed {version}")
 
 
 @contextlib.contextmanager

@@ -69,7 +69,7 @@ def with_dsquant_first(file):
     assert "dsquant.deepspeed" not in sys.modules
 
     file.write_text(yaml.safe_dump(WITH_BLOCK))  # which DeepSpeed alone cannot read
-    assert bytes_per_parameter(initialize, file) == 2
+    assert bytes_per_parameter(initialize, str(file)) == 2
 
     def packed():
         return quantize_weights(torch.nn.Sequential(torch.nn.Linear(64, 64)).requires_grad_(False))

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 __all__ = ["Partitioner", "fp32_state_dict", "inference_engine", "load_fp32_state_dict"]
 
 compat.require_recent_version()
-# Both act on quantized weights alone, and may be needed before or without an engine of ours.
+# These may be needed before or without an engine of ours, and change no sound result of another.
+patching.install_if_possible("ZeRO-3 over gloo")
 patching.install_if_possible("post_init_quant")
 patching.install_if_possible("quantized weights beside ZeRO-3")
 

@@ -13,16 +13,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import deepspeed
+import torch
 from packaging.version import Version
 
-from dsquant.deepspeed.patching import overriding
+from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.errors import UnsupportedError
 
 OLDEST, NEWEST = "0.18.4", "0.20.3"  # tested, as is 0.19.6
+PATCHES = Patches()
+_SECTOR_BYTES = 512
 
 
 def is_before(version: str) -> bool:
-    return Version(deepspeed.__version__).release < Version(version).release
+    return _release(deepspeed.__version__) < _release(version)
+
+
+@functools.cache
+def _release(version: str) -> tuple[int, ...]:
+    return Version(version).release
 
 
 def is_old() -> bool:
@@ -39,7 +47,7 @@ def require_recent_version() -> None:
 
 @functools.cache
 def warn_if_untested() -> None:
-    if Version(deepspeed.__version__).release > Version(NEWEST).release:
+    if _release(deepspeed.__version__) > _release(NEWEST):
         warnings.warn(
             f"dsquant was tested with DeepSpeed up to {NEWEST}, and {deepspeed.__version__} is "
             "installed. It checks the names that each feature needs, but not their behaviour.",
@@ -66,12 +74,31 @@ def refuse_mics(config: Mapping[str, Any]) -> None:
 
 
 def refusals(engine: Any) -> Iterator[str]:
-    """DeepSpeed#7786 fixed this."""
-    if is_before("0.19.6") and engine.bfloat16_enabled() and not engine.zero_optimization():
+    if not (is_before("0.19.6") and engine.bfloat16_enabled()):
+        return
+    stage, name = engine.zero_optimization_stage(), f"DeepSpeed {deepspeed.__version__}"
+    if stage == 0:  # DeepSpeed#7786
         yield (
-            f"With bf16 and without ZeRO, DeepSpeed {deepspeed.__version__} does not restore the "
-            "optimizer's state from a checkpoint. Use ZeRO stage 1, or DeepSpeed 0.19.6 or newer."
+            f"With bf16 and without ZeRO, {name} does not restore the optimizer's state from a "
+            "checkpoint. Use ZeRO stage 1, or DeepSpeed 0.19.6 or newer."
         )
+    elif (
+        stage == 1 and engine.get_data_types()[1] == torch.float32 and not engine.zero_cpu_offload()
+    ):
+        yield (
+            f'With bf16 and a grad_accum_dtype of "fp32", {name} does not apply stage 1. Use stage '
+            "2, or DeepSpeed 0.19.6 or newer."
+        )
+
+
+@PATCHES.wraps("Init._allgather_params_coalesced", exists=is_old())
+def _gather_in_turn(
+    original: Method, init: Any, param_list: Any, *args: Any, **kwargs: Any
+) -> None:
+    """It waits only for the last all-gather. Over gloo, an earlier one may not have ended then."""
+    in_order = "gloo" not in torch.distributed.get_backend(init.ds_process_group)
+    for params in [param_list] if in_order else ([param] for param in param_list):
+        original(init, params, *args, **kwargs)
 
 
 def zero_the_padding(zero: Any) -> None:
@@ -122,6 +149,11 @@ def loading_saved_masters(engine: Any, options: Mapping[str, Any]) -> Iterator[N
 def can_fast_init() -> bool:
     """Old versions read a partition of unaligned length into a buffer that is too short."""
     return not is_old()
+
+
+def needs_staging(buffer: torch.Tensor) -> bool:
+    """The old op gives a pinned buffer to the kernel at any address, and ignores the error."""
+    return is_old() and buffer.is_cpu and buffer.data_ptr() % _SECTOR_BYTES != 0
 
 
 def allow_swapping_on_cpus() -> None:

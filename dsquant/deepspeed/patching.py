@@ -32,6 +32,7 @@ FEATURES = {
     "offload_param to NVMe": ("nvme.parameter_swapper:PATCHES", *_WEIGHTS),
     "quantized weights": _WEIGHTS,
     "quantized weights beside ZeRO-3": ("jobs:LINEAR",),
+    "ZeRO-3 over gloo": ("compat:PATCHES",),
     "post_init_quant": ("jobs:POST_INIT",),
 }
 _SWAP = "deepspeed.runtime.swap_tensor"

@@ -16,7 +16,7 @@ from tests.convert.support import (
     size_of,
 )
 from tests.convert.zero_jobs import config
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -65,6 +65,10 @@ def assert_same_course(resumed, saved, bits):
 @pytest.mark.parametrize("case", CASES)
 def test_a_plain_load_resumes_with_all_that_was_saved(ranks, tmp_path, capsys, case):
     before, source, after, target = CASES[case]
+    if "parameter_alignment" in str(CASES[case]) and not deepspeed_has("0.20.3"):
+        pytest.skip("this DeepSpeed has no parameter_alignment")
+    if "BF16_Optimizer" in case and not deepspeed_has("0.19.6"):
+        pytest.skip("this DeepSpeed never uses BF16_Optimizer")
     steps = 12 if "fp16" in case else 6
     saved = ranks(before).run(zero_jobs.save, source, tmp_path / "old", steps)[0]
     new, bits = convert_for(target, after, tmp_path / "old", tmp_path)

@@ -3,11 +3,13 @@
 import contextlib
 import logging
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from dsquant.optim.state.state_dict import pack
+from tests.support import deepspeed_has
 
 
 class Network(nn.Sequential):
@@ -45,6 +47,12 @@ def make_config(stage, dtype="fp32", offload=False, name="AdamW", zero=None, **s
     if dtype == "bf16, fp32 sums":
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     return config
+
+
+def skip_if_refused(stage, dtype, offload):
+    is_refused = not offload and (stage, dtype) in ((0, "bf16"), (1, "bf16, fp32 sums"))
+    if is_refused and not deepspeed_has("0.19.6"):
+        pytest.skip("dsquant refuses this on DeepSpeed 0.18")
 
 
 def start(config, client=None, model=None, groups=None, **arguments):

@@ -3,6 +3,7 @@
 import argparse
 import base64
 import contextlib
+import copy
 import functools
 import json
 from unittest import mock
@@ -24,7 +25,7 @@ from tests.engines.deepspeed_jobs import (
 )
 from tests.engines.test_deepspeed_refusals import refused
 from tests.nvme import needs_nvme
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -55,7 +56,8 @@ def without_compiled_ops():
 
 
 def follows_stock(config, client=None, **arguments):
-    stock = start({**config, "zero_allow_untested_optimizer": True}, client, **arguments)
+    config = config | {"zero_allow_untested_optimizer": True}
+    stock = start(copy.deepcopy(config), client, **arguments)
     ours = start(with_block(config, bits=32), client, **arguments)
     assert isinstance(ours.basic_optimizer, dsquant.optim.base.QuantizedOptimizer)
     torch.testing.assert_close(train(ours, range(4)), train(stock, range(4)), rtol=1e-5, atol=0)
@@ -95,7 +97,7 @@ def settings(engine):
 def has_the_settings_of_deepspeeds_class(name, params, offload):
     config = job(2, name, params, offload=offload)
     with without_compiled_ops():
-        stock = start(config)
+        stock = start(copy.deepcopy(config))  # DeepSpeed 0.18 takes keys out of it
         cls = type(stock.basic_optimizer)
         assert cls.__module__.startswith("deepspeed.ops")
         mode = {"adamw_mode" if offload else "adam_w_mode": False} if params else {}
@@ -219,7 +221,12 @@ def found_however_it_is_passed(path, text):
 
     encoded = base64.urlsafe_b64encode(text.encode()).decode()
     args = argparse.Namespace(deepspeed_config=str(path))
-    assert bits(config=path) == bits(config_params=encoded) == bits(args=args) == 4
+    assert (
+        bits(config=path if deepspeed_has("0.19.6") else str(path))
+        == bits(config_params=encoded)
+        == bits(args=args)
+        == 4
+    )
     with deepspeed.zero.Init(config_dict_or_path=str(path), enabled=False):
         assert deepspeed.DeepSpeedConfig(str(path)).zero_optimization_stage == 2
 
@@ -248,7 +255,7 @@ MISTAKES = {
     "Did you mean 'AdamW'": job(2, "AdamWW", block={}),
     "differentiable=True": job(2, "Adam", {"differentiable": True}, {}),
     "bias_correction=False": job(2, "Adam", {"bias_correction": False}, {}),
-    "the text 'false'": job(2, "Adam", {"adam_w_mode": "false"}, {}),
+    "the text 'never'": job(2, "Adam", {"adam_w_mode": "never"}, {}),
     "Did you mean 'adam_w_mode'": job(2, "Adam", {"adamw_mode": False}, {}),
     "Did you mean 'weight_decay'": job(2, "Adam", {"weightdecay": 0.1}, {}),
     "without momentum": job(2, "sgd", block={}),

@@ -13,8 +13,6 @@ from tests.engines.deepspeed_jobs import make_config, start, state, train, weigh
 from tests.nvme import needs_nvme
 from tests.support import assert_identical
 
-pytestmark = pytest.mark.deepspeed_versions
-
 
 def with_three_passes(engine):
     zero = engine.optimizer

@@ -14,7 +14,7 @@ from tests.engines import deepspeed_jobs as jobs
 from tests.engines import zero_weight_jobs as weight_jobs
 from tests.nvme import needs_nvme
 from tests.ranks import RankPool
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -37,13 +37,10 @@ def stock_job(folder, patched):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if patched:
-        from dsquant.deepspeed import compat, patching
+        from dsquant.deepspeed import patching
 
-        compat.allow_swapping_on_cpus()
         for feature in patching.FEATURES:
-            patching.install(feature)
-    elif deepspeed.__version__ < "0.19":
-        deepspeed.get_accelerator().is_pinned = lambda tensor: True
+            patching.install_if_possible(feature)
     assert ("dsquant.deepspeed" in sys.modules) == patched
     results = []
     for stage, nvme in ((1, False), (2, False), (3, False), (3, True)):
@@ -122,7 +119,10 @@ def patches_without_a_reason():
     }
     names = {name for names in patching.FEATURES.values() for name in names}
     assert found.keys() == {id(pkgutil.resolve_name(f"dsquant.deepspeed.{name}")) for name in names}
-    assert not [problem for patches in found.values() for problem in patches.problems()]
+    unfit = {
+        name for name in names if any(pkgutil.resolve_name(f"dsquant.deepspeed.{name}").problems())
+    }
+    assert unfit == (set() if deepspeed_has("0.20.3") else {"optimizer.copy_back:PATCHES"})
     pending = [patch for patches in found.values() for patch in patches._pending]
     assert len(pending) > 40
     return [target for target, wrapper, _ in pending if not wrapper.__doc__]
@@ -137,7 +137,7 @@ def joins_by_its_optimizer(file):
 
     config = jobs.make_config(2, name=None) | {"prescale_gradients": "false"}
     file.write_text(json.dumps(config))
-    assert jobs.start(file, AdamW).postscale_gradients()
+    assert jobs.start(file if deepspeed_has("0.19.6") else str(file), AdamW).postscale_gradients()
     model, config = jobs.Network(), jobs.make_config(2, name=None)
     config["checkpoint"] = {"load_universal": True}
     parsed = {"config": config, "config_class": deepspeed.DeepSpeedConfig(config)}
@@ -157,6 +157,10 @@ def where_old_versions_differ(folder):
     if compat.is_old():
         with pytest.raises(DSQuantError, match="mics_shard_size"):
             jobs.start(jobs.make_config(3, zero={"mics_shard_size": 1}), AdamW)
+    if compat.is_before("0.19.6"):
+        for config in (jobs.make_config(0, "bf16"), jobs.make_config(1, "bf16, fp32 sums")):
+            with pytest.raises(DSQuantError, match="or DeepSpeed 0.19.6"):
+                jobs.start(config)
     for stage, dtype in ((1, "bf16"), (2, "fp32"), (3, "bf16")):
         engine = jobs.start(jobs.make_config(stage, dtype) | {"gradient_accumulation_steps": 1})
         inputs = torch.ones(4, 101, dtype=next(engine.parameters()).dtype)

@@ -13,7 +13,7 @@ from tests.convert.support import convert
 from tests.engines.deepspeed_jobs import announcements, train, weights
 from tests.engines.swap_jobs import PIPELINES, everything, make_config, start, swap_files
 from tests.nvme import needs_nvme
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
@@ -231,7 +231,8 @@ def test_a_checkpoint_writer_resumes_exactly(ranks, tmp_path):
 def switch_from_deepspeeds_own(folder):
     from deepspeed.utils import safe_get_full_optimizer_state as get
 
-    config = make_config(folder, name=None, buffer_count=12)
+    pipeline = "both" if deepspeed_has("0.20.3") else "plain"  # or DeepSpeed's own would fail
+    config = make_config(folder, pipeline, name=None, buffer_count=12)
     config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.003, "torch_adam": True}}
     theirs = start({**config, "zero_force_ds_cpu_optimizer": False})
     train(theirs, range(2))

@@ -12,9 +12,13 @@ from tests.convert.support import fingerprint
 from tests.engines.deepspeed_jobs import train
 from tests.engines.swap_jobs import everything, make_config, start, swap_files
 from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
+
+
+# Older ops do not report a write that failed inside a file, so the next read's checksum does.
+OR_LATER = "" if deepspeed_has("0.20.3") else "|is damaged"
 
 
 @contextlib.contextmanager
@@ -23,7 +27,7 @@ def damage(engine, kind, pattern):
     file = [file for file in swap_files(engine, pattern) if "gradient" not in file.name][2]
     if kind == "full":
         with file_size_limit(2**19):
-            yield f"cannot write [0-9]+ bytes of the swap file {file.parent}/.* bytes are free"
+            yield f"cannot write [0-9]+ bytes of the swap file {file.parent}/.* bytes are free{OR_LATER}"
     elif kind == "gone":
         shutil.rmtree(file.parent)
         yield f"{file.parent}/.*: No such file"
@@ -96,7 +100,10 @@ def second_rank_has(limit):
 
 def fail_on_one_rank(folder):
     """In the backward pass, which writes gradients, and in the step, which reads the state."""
-    for message, limit in [("cannot write .*rank1/.*gradient", 2**19), ("rank1/.*No such", 2**40)]:
+    for message, limit in [
+        (f"cannot write .*rank1/.*gradient{OR_LATER}", 2**19),
+        ("rank1/.*No such", 2**40),
+    ]:
         engine = start(make_config(folder))
         train(engine, range(1))
         if dist.get_rank():
@@ -180,6 +187,8 @@ def fail_at_set_up(folder):
         start(make_config(folder))
     with pytest.raises(DSQuantError, match=f"{folder}/file/nvme.*Not a directory"):
         start(make_config(folder / "file" if dist.get_rank() else folder))
+    if not deepspeed_has("0.20.3"):  # where fast_init is ignored
+        return
     config = make_config(folder, weights=True, fast_init=True)
     config["zero_optimization"]["sub_group_size"] = 10**6
     config["zero_optimization"]["offload_param"]["buffer_size"] = 300_000

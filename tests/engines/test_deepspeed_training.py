@@ -9,7 +9,15 @@ import torch.distributed as dist
 
 import dsquant
 from dsquant import DSQuantError, QuantizedState
-from tests.engines.deepspeed_jobs import announcements, make_config, start, state, train, weights
+from tests.engines.deepspeed_jobs import (
+    announcements,
+    make_config,
+    skip_if_refused,
+    start,
+    state,
+    train,
+    weights,
+)
 from tests.support import assert_identical, exhaustive
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
@@ -57,6 +65,7 @@ def interrupted_and_not(config, folder):
 def test_state_is_quantized_and_resumes_bit_for_bit(
     ranks, tmp_path, stage, dtype, offload, name, bits, most
 ):
+    skip_if_refused(stage, dtype, offload)
     config = make_config(stage, dtype, offload, name, bits=bits)
     most += 0.2 * (stage == 0)  # rows of a hundred elements
     first, second = ranks(2).run(interrupted_and_not, config, str(tmp_path))
@@ -179,6 +188,7 @@ def get_and_set(config, folder):
 )
 @pytest.mark.sampled
 def test_safe_get_and_set_reach_the_live_state(ranks, tmp_path, stage, dtype, offload):
+    skip_if_refused(stage, dtype, offload)
     config = make_config(stage, dtype, offload, "AdEMAMix", bits=4)
     ranks(2).run(get_and_set, config, str(tmp_path))
 

@@ -9,6 +9,7 @@ from torch.distributed.checkpoint import state_dict as sharded
 import dsquant
 from tests.engines import zero_weight_jobs
 from tests.experts.support import TOKENS, with_lora
+from tests.support import deepspeed_has
 
 LR = 0.05
 
@@ -25,7 +26,7 @@ class Job:
     def __init__(self, folder, routes=None, **loading):
         base = dsquant.load_model(folder, dtype=torch.float32, **loading)
         base.config.use_cache, self.routes, self.chosen = False, routes, None
-        base.gradient_checkpointing_enable()
+        base.gradient_checkpointing_enable({"use_reentrant": not deepspeed_has("0.19.6")})
         for layer in base.model.layers:
             layer.mlp.experts.register_forward_pre_hook(self._reroute)
         self.model = with_lora(base).train()

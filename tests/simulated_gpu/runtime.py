@@ -20,6 +20,7 @@ max_memory_allocated = max_memory_reserved = accelerator.max_memory_allocated
 reset_peak_memory_stats = reset_max_memory_allocated = accelerator.reset_peak_memory_stats
 
 generator = torch.Generator()
+nvtx = types.SimpleNamespace()  # DeepSpeed 0.18 looks for its functions
 
 
 def is_available():

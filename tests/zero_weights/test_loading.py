@@ -19,7 +19,7 @@ from tests.engines.zero_weight_jobs import (
 )
 from tests.hf import support as hf
 from tests.nvme import needs_nvme
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has, from_deepspeed
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -30,6 +30,11 @@ def generated(model):
         hf.TOKENS[:1], output_logits=True, return_dict_in_generate=True, **settings
     )
     return torch.stack(output.logits)
+
+
+def as_the_engine_casts(model):
+    """DeepSpeed 0.18 also casts buffers, such as RoPE's frequencies."""
+    return model if deepspeed_has("0.19.6") else model.to(model.dtype)
 
 
 def streamed(folder, family, config):
@@ -54,6 +59,7 @@ def generates(folder, dtype):
     model, whole = streamed(folder, "tied", config)
     engine = dsquant.deepspeed.inference_engine(model, config)
     assert swap_files(engine)
+    whole = as_the_engine_casts(whole)
     assert torch.equal(generated(engine.module), generated(whole))
     with torch.inference_mode():
         assert torch.equal(generated(engine.module), generated(whole))
@@ -90,7 +96,10 @@ def streamed_lora(folder, family, reentrant):
 
 
 @needs_nvme
-@pytest.mark.parametrize(("family", "reentrant"), [("llama", False), ("gpt2", True)])
+@pytest.mark.parametrize(
+    ("family", "reentrant"),
+    [pytest.param("llama", False, marks=from_deepspeed("0.19.6")), ("gpt2", True)],
+)
 def test_lora_recomputes_activations_over_a_streamed_model(ranks, family, reentrant, tmp_path):
     hf.tiny(family).save_pretrained(tmp_path / family)
     ranks(2).run(streamed_lora, tmp_path, family, reentrant)
@@ -98,7 +107,9 @@ def test_lora_recomputes_activations_over_a_streamed_model(ranks, family, reentr
 
 def from_pretrained(folder):
     set_up()
-    expected = generated(dsquant.load_model(folder, include="*", dtype=torch.bfloat16))
+    expected = generated(
+        as_the_engine_casts(dsquant.load_model(folder, include="*", dtype=torch.bfloat16))
+    )
     for blocks in [{"dsquant": BLOCK}, {"weight_quantization": {"quantized_initialization": INT4}}]:
         config = make_config(offload=folder / "nvme", **blocks)
         in_force = transformers.integrations.HfDeepSpeedConfig(config)
@@ -129,6 +140,7 @@ def kept_in_float32(folder):
         assert_identical(model.get_parameter(name).data, hf.tiny("t5").get_parameter(name).data)
 
 
+@from_deepspeed("0.20.3")
 def test_what_a_model_keeps_in_float32_is_not_rounded_on_the_way(ranks, tmp_path):
     hf.tiny("t5").save_pretrained(tmp_path / "t5")
     ranks(1).run(kept_in_float32, tmp_path)

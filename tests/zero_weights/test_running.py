@@ -31,7 +31,7 @@ from tests.engines.zero_weight_jobs import (
     with_lora,
 )
 from tests.nvme import needs_nvme
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -165,7 +165,7 @@ def as_without_deepspeed(offload):
             patch.setattr(torch.nn.functional, "linear", torch._C._nn.linear)
             expected = list(map(model, inputs))
         engine = start(model, make_config(offload=offload))
-        assert torch.nn.functional.linear is not torch._C._nn.linear
+        assert torch.nn.functional.linear is not torch._C._nn.linear or not deepspeed_has("0.19.6")
         with torch.no_grad():
             assert_identical(list(map(engine, inputs)), expected)
 

@@ -33,6 +33,7 @@ from tests.engines.zero_weight_jobs import (
     zero_init,
 )
 from tests.nvme import file_size_limit, flip_a_bit, needs_nvme
+from tests.support import deepspeed_has
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -70,7 +71,7 @@ def sharing(folder):
     for engine in engines:
         engine.destroy()
     del models, engines, engine
-    assert folders() == 0
+    assert folders() == 0 or not deepspeed_has("0.20.3")  # older ones keep every model alive
 
 
 @needs_nvme

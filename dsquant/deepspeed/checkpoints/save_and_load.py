@@ -181,6 +181,9 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
     model = _read(engine, path, per_rank=stage == 3)
     if module_only and stage < 3:  # for which DeepSpeed takes a file that has little else
         model = {"global_steps": 0, "ds_config": {}, "optimizer": None, **model}
+    if "num_experts" in model and "ds_config" not in model:  # 0.18 saves less of a model with MoE
+        shapes = checkpoint_files.flat_shapes(engine) if stage else None
+        model = {"ds_config": {}, "optimizer": None, "param_shapes": shapes, **model}
     if isinstance(model["ds_config"], str):  # 0.18 saves a path as it was given
         model = {**model, "ds_config": {}}
     origins = [_Origin(path, stamps.of(model).get("id"), "global_steps", model["global_steps"])]

@@ -83,6 +83,7 @@ class _Transfer:
     offset: int
     buffer: torch.Tensor
     checksum: Checksum | None = None  # a write's from its start, and a read's from its end
+    staged: torch.Tensor | None = None  # what the op was given in place of `buffer`
 
     def is_cut_short(self) -> bool:
         """Not every version's op reports a write that failed. Checksums find the other cases."""
@@ -149,6 +150,8 @@ class _InFlight:
             return
         compat.close_leaked_files({transfer.path for transfer in transfers})
         for transfer in transfers:
+            if transfer.verb == "read" and transfer.staged is not None:
+                transfer.buffer.copy_(transfer.staged)
             if transfer.verb == "write" and transfer.is_cut_short():
                 self._error = self._error or transfer.failed("the file was cut short")
             transfer.checksum = transfer.checksum or Checksum(transfer.buffer, ahead)
@@ -208,6 +211,8 @@ class CheckedHandle:
         # Detached, since DeepSpeed points its tensors elsewhere while they are in flight.
         transfer = _Transfer(verb, path, offset, buffer.detach())
         self._pending.join()
+        if compat.needs_staging(buffer):  # the op copies a plain tensor through its own buffer
+            buffer = transfer.staged = transfer.buffer.clone()
         if start(buffer, path, offset):
             self._fail(transfer.failed(_why_refused(transfer)))
         self._pending.add(transfer)

@@ -160,8 +160,8 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
     ) -> None:
         if swap_in_buffers is not None:
             return super().swap_in(params, async_op, swap_in_buffers)  # type: ignore[no-any-return]
-        for param in params:  # those of another zero.Init have another swapper
-            param.nvme_swapper._start_read(param)
+        for param in dict.fromkeys(params):  # 0.18 may list one twice
+            param.nvme_swapper._start_read(param)  # another zero.Init has another swapper
         if not async_op:
             self.synchronize_reads()
 
