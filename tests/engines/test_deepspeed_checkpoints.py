@@ -15,7 +15,7 @@ from torch import nn
 
 from dsquant import DSQuantError
 from tests.engines.deepspeed_jobs import Network, make_config, start, train
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has, from_deepspeed
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -142,7 +142,8 @@ def other_layouts(folder):
         return weights(engine)
 
     two, three = saved("2", zero(2)), saved("3", zero(3))
-    for key in ("round_robin_gradients", "parameter_alignment"):
+    aligns = deepspeed_has("0.20.3")
+    for key in ("round_robin_gradients", "parameter_alignment")[: 1 + aligns]:
         assert f"{key} False (this run has True)" in refused("2", zero(2, **{key: True}))
     shuffled = zero(2, round_robin_gradients=True)
     assert "round_robin" in refusal(start(shuffled), folder / "2", load_optimizer_states=False)
@@ -161,9 +162,10 @@ def other_layouts(folder):
     assert_identical(loaded("3", zero(3, sub_group_size=6001, zero_hpz_partition_size=2)), three)
     for tag, stage in (("2", 0), ("2", 3), ("3", 2)):
         assert "zero_optimization.stage" in refused(tag, zero(stage))
-    # BF16_Optimizer, which this selects, ignores the alignment.
-    saved("aligned", zero(1, "bf16", parameter_alignment=True))
-    assert "data_types" in refused("aligned", zero(1, "bf16, fp32 sums", parameter_alignment=True))
+    if aligns:  # BF16_Optimizer, which the second config selects, ignores that
+        saved("aligned", zero(1, "bf16", parameter_alignment=True))
+        other = zero(1, "bf16, fp32 sums", parameter_alignment=True)
+        assert "data_types" in refused("aligned", other)
 
     def twins(*groups):
         """Layers of one shape, which only their names tell apart."""
@@ -173,6 +175,8 @@ def other_layouts(folder):
         return {"model": model, "groups": [{"params": params} for params in lists]}
 
     for stage, dtype in ((0, "fp32"), (0, "bf16"), (2, "fp32"), (3, "fp32")):
+        if dtype == "bf16" and not deepspeed_has("0.19.6"):  # which is refused
+            continue
         tag, config = f"twins {stage} {dtype}", zero(stage, dtype, sub_group_size=10**6)
         saved(tag, config, **twins([0, 1]))
         for groups in ([[1, 0]], [[0, 2]], [[0], [1]])[: 3 if stage == 2 else 1]:
@@ -292,6 +296,6 @@ def missing_expert(stage, folder):
         groups._EXPERT_DATA_PARALLEL_GROUP.clear()
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [pytest.param(0, marks=from_deepspeed("0.19.6")), 2])
 def test_another_ranks_expert_is_missed_on_every_rank(ranks, tmp_path, stage):
     ranks(2).run(missing_expert, stage, tmp_path)

@@ -10,7 +10,7 @@ import dsquant
 from dsquant import DSQuantError
 from tests.engines import zero_weight_jobs
 from tests.engines.deepspeed_jobs import make_config, start, state, train, weights
-from tests.support import assert_identical
+from tests.support import assert_identical, from_deepspeed
 
 pytestmark = pytest.mark.deepspeed_versions
 
@@ -88,7 +88,7 @@ def test_every_choice_of_states(gpu_ranks, stage):
         (3, "bf16 master", False, "Lion", {"master_bits": 32}),
         (3, "fp32", False, "AdEMAMix", {"bits": 4}),
         (1, "fp32", False, "SGD", {"bits": 4, "momentum": 0.9}),
-        (3, "bf16", True, "AdamW", {}),
+        pytest.param(3, "bf16", True, "AdamW", {}, marks=from_deepspeed("0.19.6")),
         (2, "bf16", False, "AdamW", {"paged": True}),
     ],
 )

@@ -13,7 +13,7 @@ from tests.convert.support import convert
 from tests.engines.deepspeed_jobs import announcements, train, weights
 from tests.engines.swap_jobs import PIPELINES, everything, make_config, start, swap_files
 from tests.nvme import needs_nvme
-from tests.support import assert_identical, deepspeed_has
+from tests.support import assert_identical, deepspeed_has, from_deepspeed
 
 pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
@@ -254,6 +254,7 @@ def switch_from_deepspeeds_own(folder):
         ours.load_checkpoint(folder / "saved")
 
 
+@from_deepspeed("0.19.6")  # in 0.18, DeepSpeed's own swapper aborts on this model
 def test_a_run_of_deepspeeds_own_swapper_can_switch_over(ranks, tmp_path):
     ranks(1).run(switch_from_deepspeeds_own, tmp_path)
 

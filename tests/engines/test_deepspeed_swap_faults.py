@@ -27,7 +27,7 @@ def damage(engine, kind, pattern):
     file = [file for file in swap_files(engine, pattern) if "gradient" not in file.name][2]
     if kind == "full":
         with file_size_limit(2**19):
-            yield f"cannot write [0-9]+ bytes of the swap file {file.parent}/.* bytes are free{OR_LATER}"
+            yield f"cannot write [0-9]+ bytes of the swap file {file.parent}/.* are free{OR_LATER}"
     elif kind == "gone":
         shutil.rmtree(file.parent)
         yield f"{file.parent}/.*: No such file"

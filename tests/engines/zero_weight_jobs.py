@@ -12,6 +12,7 @@ from torch import nn
 import dsquant
 from dsquant.tensors import QuantizedWeight
 from tests.nvme import needs_nvme
+from tests.support import deepspeed_has
 
 NVME = pytest.param("nvme", marks=needs_nvme)
 BLOCK = {"weights": {"include": "*"}}
@@ -120,6 +121,11 @@ def zero_init(config):
 def logits(model):
     with torch.no_grad():
         return model(TOKENS)
+
+
+def as_the_engine_casts(model):
+    """DeepSpeed 0.18 also casts buffers, such as RoPE's frequencies."""
+    return model if deepspeed_has("0.19.6") else model.to(model.dtype)
 
 
 def assert_runs_like(engine, expected):

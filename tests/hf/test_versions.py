@@ -70,3 +70,20 @@ def test_the_commands_run(tmp_path, capsys):
     ]:
         assert cli.main(command.split()) == 0
         assert printed in capsys.readouterr().out
+
+
+@loads_models
+def test_a_foreign_mixture_trains_and_is_exported(tmp_path):
+    from tests.experts import support as experts
+    from tests.foreign.support import write
+
+    base = dsquant.load_model(write("gptq", tmp_path / "gptq"), dtype=torch.float32)
+    assert len(experts.packed_bytes(base)) == 6
+    model = experts.with_lora(base)
+    model(experts.TOKENS, labels=experts.TOKENS).loss.backward()
+    assert all(param.grad.any() for param in model.parameters() if param.requires_grad)
+    model.save_pretrained(tmp_path / "adapter")
+    dsquant.export_model(tmp_path / "gptq", tmp_path / "out", adapter=tmp_path / "adapter")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").float()
+    expected = experts.logits(model)
+    assert (experts.logits(exported) - expected).norm() < 0.03 * expected.norm()

@@ -96,7 +96,9 @@ def loads_into_partitions(folder, offload, calibrated):
         options.update(calibration=[TOKENS.to(own_device())], device=own_device())
     model = dsquant.load_model(folder, place=place, **options)
     engine = dsquant.deepspeed.inference_engine(model, config)
-    assert_runs_like(engine, dsquant.load_model(folder, **options), TOKENS)
+    assert_runs_like(
+        engine, jobs.as_the_engine_casts(dsquant.load_model(folder, **options)), TOKENS
+    )
 
 
 @pytest.mark.parametrize(("offload", "calibrated"), [(None, False), ("cpu", True)])

@@ -11,6 +11,7 @@ import dsquant
 from tests.engines.zero_weight_jobs import (
     BLOCK,
     INT4,
+    as_the_engine_casts,
     make_config,
     set_up,
     start,
@@ -19,7 +20,7 @@ from tests.engines.zero_weight_jobs import (
 )
 from tests.hf import support as hf
 from tests.nvme import needs_nvme
-from tests.support import assert_identical, deepspeed_has, from_deepspeed
+from tests.support import assert_identical, from_deepspeed
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 
@@ -30,11 +31,6 @@ def generated(model):
         hf.TOKENS[:1], output_logits=True, return_dict_in_generate=True, **settings
     )
     return torch.stack(output.logits)
-
-
-def as_the_engine_casts(model):
-    """DeepSpeed 0.18 also casts buffers, such as RoPE's frequencies."""
-    return model if deepspeed_has("0.19.6") else model.to(model.dtype)
 
 
 def streamed(folder, family, config):

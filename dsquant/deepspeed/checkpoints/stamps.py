@@ -26,7 +26,7 @@ def stamping(engine: Any) -> Iterator[None]:
     class Stamper(wrapt.ObjectProxy):  # type: ignore[type-arg]
         def save(self, state_dict: Any, path: str) -> Any:
             # An expert's file is a module's state dict, which takes no further key.
-            if "ds_version" in state_dict or str(path).endswith("_optim_states.pt"):
+            if "dp_world_size" in state_dict or str(path).endswith("_optim_states.pt"):
                 state_dict = {**state_dict, KEY: stamp}
             return self.__wrapped__.save(state_dict, path)
 
