@@ -8,6 +8,7 @@ WORKERS := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" $(WORKERS)
 MARKERS := not exhaustive
 OLDER := deepspeed-0.18.4 deepspeed-0.19.6 transformers-4.57.6 transformers-5.1.0 torch-2.11.0
+WITH_transformers-5.1.0 := 'kernels<0.11'  # it cannot import a later one
 export PATH := $(BIN):$(PATH)
 # Without the bytecode, every process of the tests would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -90,5 +91,5 @@ libaio:
 	"$(BIN)/python" -m venv --clear --without-pip $(@D)
 	"$(BIN)/python" -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	  > "$$(echo $(@D)/lib/python*/site-packages)/main.pth"
-	$(@D)/bin/python -m pip install --quiet --no-build-isolation $(subst -,==,$*)
+	$(@D)/bin/python -m pip install --quiet --no-build-isolation $(subst -,==,$*) $(WITH_$*)
 	touch $@

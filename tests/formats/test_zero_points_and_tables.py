@@ -131,7 +131,7 @@ def test_an_order_of_columns_follows_the_rows(order_rows):
 
 def test_version_2_files_open():
     cases = torch.load(ROOT / "tests/fixtures/weights_v2.pt", weights_only=True)
-    assert len(cases) == 6
+    assert len(cases) == 8
     for case in cases:
         flat = QuantizedWeight.from_flat(Packing.from_dict(case["packing"]), case["flat"])
         assert flat.packing.to_dict() == case["packing"]
