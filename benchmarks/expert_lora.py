@@ -1,7 +1,8 @@
 """Peak memory and time of a LoRA step on a mixture of experts, with gradient checkpointing.
 
 The model is a Qwen3-MoE with random weights. Each row runs in a process of its own, and its peak
-covers loading too. What the process held after its imports is subtracted.
+covers loading too. What the process held after a step on a tiny model is subtracted, since
+the libraries import much on first use.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import peft
 import psutil
@@ -37,7 +39,7 @@ def write_model(folder: Path, experts: int) -> int:
         num_attention_heads=8,
         num_key_value_heads=2,
         num_experts=experts,
-        num_experts_per_tok=8,
+        num_experts_per_tok=4,
         use_cache=False,
         dtype=torch.bfloat16,
     )
@@ -60,12 +62,33 @@ def write_model(folder: Path, experts: int) -> int:
     return 2 * model.num_parameters()
 
 
+def train(model: Any, stacks: list[str] | None, rank: int, steps: int, length: int) -> list[float]:
+    """The seconds of each step."""
+    model.gradient_checkpointing_enable()
+    adapters = peft.LoraConfig(r=rank, target_modules=ATTENTION, target_parameters=stacks)
+    model = peft.get_peft_model(model, adapters).train()
+    optimizer, seconds = dsquant.AdamW([p for p in model.parameters() if p.requires_grad]), []
+    torch.manual_seed(0)
+    for _ in range(steps):
+        tokens = torch.randint(model.config.vocab_size, (1, length), device=model.device)
+        began = time.perf_counter()
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert loss.isfinite()
+        seconds.append(time.perf_counter() - began)
+    return seconds
+
+
 def measure(
     folder: Path, format: str | None, stacks: list[str] | None, options: argparse.Namespace
 ) -> tuple[int, int, float]:
     """The peak bytes after loading and in all, and the median seconds of a step."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     dtype, model_class = getattr(torch, options.dtype), transformers.Qwen3MoeForCausalLM
+    sizes = {"vocab_size": 64, "hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 8}
+    train(model_class(model_class.config_class(num_hidden_layers=1, **sizes)), stacks, 1, 1, 8)
     libraries = psutil.Process().memory_info().rss
 
     def peak() -> int:
@@ -77,20 +100,7 @@ def measure(
         model = dsquant.load_model(folder, format, dtype=dtype, device=device, experts=True)
     else:
         model = model_class.from_pretrained(folder, dtype=dtype).to(device)
-    loaded = peak()
-    model.gradient_checkpointing_enable()
-    adapters = peft.LoraConfig(r=options.rank, target_modules=ATTENTION, target_parameters=stacks)
-    model = peft.get_peft_model(model, adapters).train()
-    optimizer, seconds = dsquant.AdamW([p for p in model.parameters() if p.requires_grad]), []
-    torch.manual_seed(0)
-    for _ in range(options.steps + 1):
-        tokens, began = torch.randint(VOCABULARY, (1, 512), device=device), time.perf_counter()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        assert loss.isfinite()
-        seconds.append(time.perf_counter() - began)
+    loaded, seconds = peak(), train(model, stacks, options.rank, options.steps + 1, 512)
     return loaded, peak(), statistics.median(seconds[1:])
 
 

@@ -89,8 +89,10 @@ def _best_clipping(packing: Packing, values: Tensor, weights: Tensor) -> Ranges:
     return low * best, high * best
 
 
-def dequantize(packing: Packing, parts: Parts) -> Tensor:
-    out = torch.empty(packing.shape, dtype=packing.dtype, device=device_of(parts))
+def dequantize(packing: Packing, parts: Parts, out: Tensor | None = None) -> Tensor:
+    """`out` may be an earlier result for the same packing, to be overwritten."""
+    if out is None:
+        out = torch.empty(packing.shape, dtype=packing.dtype, device=device_of(parts))
     if out.numel() and not out.is_meta:
         _kernel(packing, out.device, "dequantize")(packing, for_kernel(parts), out)
     return out

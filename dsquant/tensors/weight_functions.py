@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from dsquant.errors import ConfigError, UnsupportedError
+from dsquant.formats.packing import Packing, Parts
 from dsquant.kernels import traced
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors.weight import QuantizedWeight
@@ -20,6 +21,13 @@ from dsquant.tensors.weight import QuantizedWeight
 def holding(weight: torch.Tensor) -> Iterator[None]:
     """dsquant.deepspeed wraps this, to gather a weight that ZeRO-3 has released."""
     yield
+
+
+@contextlib.contextmanager
+def parts_again(source: torch.Tensor, packing: Packing) -> Iterator[Parts]:
+    """For a backward pass. `source` is the weight, or the flat parameter that it views."""
+    with holding(source):
+        yield source.parts if isinstance(source, QuantizedWeight) else packing.unflatten(source)
 
 
 class _Product(torch.autograd.Function):
@@ -40,11 +48,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         for_inputs = None
         if ctx.needs_input_grad[0]:
-            source, packing = ctx.source, ctx.packing
-            with holding(source):
-                packed = isinstance(source, QuantizedWeight)
-                parts = source.parts if packed else packing.unflatten(source)
-                for_inputs = weight_kernels.input_gradient(packing, grad, parts, ctx.input_dim)
+            with parts_again(ctx.source, ctx.packing) as parts:
+                for_inputs = weight_kernels.input_gradient(ctx.packing, grad, parts, ctx.input_dim)
         return for_inputs, grad.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 

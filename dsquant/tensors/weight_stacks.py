@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dsquant.errors import CheckpointError, UnsupportedError
+from dsquant.formats.packing import Parts
 from dsquant.formats.stack import StackPacking
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import weight_functions
@@ -70,28 +71,28 @@ class _PackedProduct(torch.autograd.Function):
         ctx.source = weight if weight.flat_parameter is None else weight.flat_parameter
         ctx.packing, ctx.counts = weight.packing, counts
         packing, parts, matrix = weight.packing, weight.parts, weight.packing.matrix
-        rounds_inputs = getattr(matrix, "activations", False)
-        multiply = weight_kernels.product if few_tokens or rounds_inputs else _decoded
+        if not (few_tokens or getattr(matrix, "activations", False)):
+            return _times_decoded(rows, counts, packing, parts, 1)
         out = rows.new_empty(len(rows), matrix.shape[0])
         for expert, span in _spans(counts):
-            out[span] = multiply(matrix, rows[span], packing.expert(parts, expert), 1)
+            out[span] = weight_kernels.product(matrix, rows[span], packing.expert(parts, expert), 1)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        source, packing, matrix = ctx.source, ctx.packing, ctx.packing.matrix
-        for_rows = grad.new_empty(len(grad), matrix.shape[1])
-        with weight_functions.holding(source):
-            packed = isinstance(source, QuantizedWeight)
-            parts = source.parts if packed else packing.unflatten(source)
-            for expert, span in _spans(ctx.counts):
-                for_rows[span] = _decoded(matrix, grad[span], packing.expert(parts, expert), 0)
-        return for_rows, None, None, None
+        with weight_functions.parts_again(ctx.source, ctx.packing) as parts:
+            return _times_decoded(grad, ctx.counts, ctx.packing, parts, 0), None, None, None
 
 
-def _decoded(matrix: Any, rows: Tensor, parts: Any, dim: int) -> Tensor:
-    weight = weight_kernels.dequantize(matrix, parts).to(rows.dtype)
-    return rows @ (weight.T if dim else weight)
+def _times_decoded(
+    rows: Tensor, counts: Sequence[int], packing: StackPacking, parts: Parts, input_dim: int
+) -> Tensor:
+    """All experts are decoded into one buffer: one each would fragment the host's heap."""
+    out, decoded = rows.new_empty(len(rows), packing.matrix.shape[1 - input_dim]), None
+    for expert, span in _spans(counts):
+        decoded = weight_kernels.dequantize(packing.matrix, packing.expert(parts, expert), decoded)
+        torch.mm(rows[span], (decoded.T if input_dim else decoded).to(rows.dtype), out=out[span])
+    return out
 
 
 class _FloatProduct(torch.autograd.Function):
@@ -112,12 +113,12 @@ class _FloatProduct(torch.autograd.Function):
             for_weight = weight.new_zeros(weight.shape)
             left, right = (rows, grad) if ctx.transposed else (grad, rows)
             for expert, span in _spans(ctx.counts):
-                for_weight[expert] = left[span].T @ right[span]
+                torch.mm(left[span].T, right[span], out=for_weight[expert])
         return for_rows, None, for_weight, None
 
 
 def _times(rows: Tensor, counts: Sequence[int], matrices: Tensor) -> Tensor:
     out = rows.new_empty(len(rows), matrices.shape[2])
     for expert, span in _spans(counts):
-        out[span] = rows[span] @ matrices[expert]
+        torch.mm(rows[span], matrices[expert], out=out[span])
     return out

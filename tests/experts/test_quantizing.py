@@ -191,9 +191,9 @@ def test_only_experts_with_tokens_are_decoded_and_one_at_a_time(family, monkeypa
     model = with_lora(quantize_weights(tiny(family, num_local_experts=12)))
     experts, decode, made = model.model.model.layers[0].mlp.experts, weight_kernels.dequantize, []
 
-    def watched(packing, parts):
-        assert not any(earlier() is not None for earlier in made)
-        made.append(weakref.ref(decoded := decode(packing, parts)))
+    def watched(packing, parts, out=None):
+        assert all(earlier() is None or earlier() is out for earlier in made)
+        made.append(weakref.ref(decoded := decode(packing, parts, out)))
         return decoded
 
     monkeypatch.setattr(weight_kernels, "dequantize", watched)
