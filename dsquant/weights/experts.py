@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dsquant.errors import UnsupportedError
 from dsquant.kernels.weights import FEW_TOKENS
 from dsquant.tensors.weight_stacks import grouped_product
+from dsquant.utils.heap import release_free_memory
 
 IMPLEMENTATION = "dsquant"
 _KNOWN_FLAGS = {
@@ -97,6 +98,8 @@ class _Routes:
 
 @torch._disable_dynamo  # the loops over experts depend on the data
 def forward(module: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if hidden.is_cpu and len(hidden) > FEW_TOKENS:
+        release_free_memory()  # or each layer's temporaries would add to the heap
     routes = _Routes(top_k_index, len(module.down_proj))
     rows = _activated(module, routes, routes.spread(hidden))
     rows = _project(module, "down_proj", routes, rows)
