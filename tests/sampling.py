@@ -1,7 +1,8 @@
 """The `sampled` marker: `make test` runs a third of a test's cases, and `make test-all` the rest.
 
 The third is chosen so that every value of every argument occurs, which may take more cases, and
-then so that as many pairs of values occur as can.
+then so that as many pairs of values occur as can. An argument that differs in every case does not
+count, so of a plain list every third case runs.
 """
 
 import collections
@@ -13,11 +14,14 @@ import pytest
 def representatives(cases):
     """The indices of the cases to run. Each case is a dict of arguments."""
     values = [{(name, repr(value)) for name, value in case.items()} for case in cases]
+    counts = collections.Counter(value for each in values for value in each)
+    repeated = {name for (name, _), count in counts.items() if count > 1}
+    values = [{value for value in each if value[0] in repeated} for each in values]
     pairs = [set(itertools.combinations(sorted(each), 2)) for each in values]
     chosen, seen = set(), set()
 
     def news(index):
-        return len(values[index] - seen), len(pairs[index] - seen)
+        return len(values[index] - seen), len(pairs[index] - seen), index % 3 == 0
 
     while rest := [index for index in range(len(cases)) if index not in chosen]:
         best = max(rest, key=news)

@@ -170,7 +170,7 @@ def test_the_commands_parse(monkeypatch):
     ]
     found = [re.search(r"(?:^|-m )dsquant (\w.*)", command) for command in commands]
     parsed = [cli.parse(shlex.split(match[1], comments=True)) for match in found if match]
-    assert len({arguments.run for arguments in parsed}) == 6
+    assert len({arguments.run for arguments in parsed}) == 7
 
 
 def test_the_configs_are_valid():

@@ -14,3 +14,7 @@ def test_a_third_of_a_product_holds_every_value(sizes):
     assert len(chosen) == max(*sizes, math.ceil(len(cases) / 3))
     for argument, size in enumerate(sizes):
         assert {case[argument] for case in chosen} == set(range(size))
+
+
+def test_of_a_plain_list_every_third_case_runs():
+    assert representatives([{"case": number} for number in range(8)]) == {0, 3, 6}

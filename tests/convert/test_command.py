@@ -33,6 +33,7 @@ def recipe_config(path, stage, micro_batch_size):
     return "--deepspeed_config", path
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ZeRO", "FSDP2"])
 def test_the_recipe_resumes_a_converted_checkpoint(ranks, tmp_path, engine):

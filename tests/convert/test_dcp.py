@@ -41,6 +41,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_fresh_optimizer_loads_the_result(ranks, tmp_path, capsys, case):

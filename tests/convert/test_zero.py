@@ -62,6 +62,7 @@ def assert_same_course(resumed, saved, bits):
     assert (moves[0] - moves[1]).norm() < {32: 0.1, 8: 0.1, 4: 0.4}[bits] * moves[1].norm()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
 def test_a_plain_load_resumes_with_all_that_was_saved(ranks, tmp_path, capsys, case):
     before, source, after, target = CASES[case]

@@ -185,6 +185,7 @@ def other_layouts(folder):
 
 def test_another_layout_is_refused_by_its_key(ranks, tmp_path):
     ranks(2).run(other_layouts, tmp_path)
+    ranks(2).stop()  # DeepSpeed keeps the group of zero_hpz_partition_size for all later jobs
 
 
 def save_on_disks_of_their_own(stage, parent):

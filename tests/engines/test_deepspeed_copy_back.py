@@ -86,6 +86,7 @@ def one_pass_and_three(config):
     return calls
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "config",
     [

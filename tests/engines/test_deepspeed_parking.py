@@ -81,6 +81,7 @@ def test_every_choice_of_states(gpu_ranks, stage):
     gpu_ranks().run(parked_between_steps, make_config(stage, "bf16"), EVERY_INCLUDE)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("stage", "dtype", "offload", "name", "settings"),
     [

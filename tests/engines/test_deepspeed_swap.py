@@ -38,6 +38,7 @@ def swapped_and_resumed(folder, bits, **options):
     return engine.skipped_steps
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("count", "bits", "options"),
     [

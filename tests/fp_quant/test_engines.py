@@ -28,6 +28,7 @@ def test_fsdp2_takes_and_gives_fp_quants_keys(ranks, fields):
     ranks(2).run(jobs.fsdp_exchanges_whole_checkpoints, fields)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fields", "stage"), [(MXFP4_BACKWARD, 3), (MXFP8_BACKWARD, 2), ({}, 2), (PSEUDO, 3)]
 )

@@ -226,7 +226,7 @@ def test_what_is_not_a_plain_model_is_named(folder):
     with pytest.raises(DSQuantError, match="absent': it is not a folder$"):
         load_model(folder / "absent")
     edit_json(folder / "config.json", quantization_config={"quant_method": "gptq"})
-    with pytest.raises(DSQuantError, match="quantized by gptq"):
+    with pytest.raises(DSQuantError, match="is gptq with bits None"):
         load_model(folder)
 
 

@@ -62,6 +62,7 @@ def fresh_toolchain():
     forget()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_ranks_that_start_together_share_a_cache_and_repair_it(tmp_path):
     for process in [start("-c", STEP, DSQUANT_CACHE_DIR=tmp_path) for _ in range(3)]:

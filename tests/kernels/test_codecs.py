@@ -67,6 +67,7 @@ def sample(shape, signed, seed, decades):
     return values if signed else values * values.sign()
 
 
+@pytest.mark.sampled
 @each_codec
 @settings(max_examples=15)
 @given(shape=shapes, block=blocks, seed=st.integers(0, 999), decades=st.sampled_from([0, 4, 30]))

@@ -95,6 +95,7 @@ def compare_with_the_reference(*case, device):
             ours.data.copy_(theirs)
 
 
+@pytest.mark.sampled
 @compiled
 @pytest.mark.parametrize(("cls", "bits", "dtype", "master_bits"), VARIANTS)
 @settings(max_examples=3)
@@ -104,6 +105,7 @@ def test_backends_agree_with_the_reference(device, cls, bits, dtype, master_bits
     compare_with_the_reference(cls, bits, dtype, master_bits, shapes, seed, device=device)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("device", [TRITON], indirect=True)
 @pytest.mark.parametrize(
     ("bits", "dtype", "shapes", "seed"),

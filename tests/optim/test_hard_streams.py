@@ -26,6 +26,7 @@ def slope(ours, exact):
     return ((ours * exact).sum() / exact.square().sum()).item()
 
 
+@pytest.mark.sampled
 @each_bits
 @pytest.mark.parametrize("cls", [dsquant.AdamW, dsquant.AdEMAMix, dsquant.SGD])
 @pytest.mark.parametrize("shape", [(96, 64), (96 * 64,)], ids=["rows", "flat partition"])

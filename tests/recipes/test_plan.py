@@ -37,6 +37,7 @@ def folders(tmp_path_factory, model_folder):
     return found
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("model", "setup"),
     [
