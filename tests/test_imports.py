@@ -1,6 +1,7 @@
 """The package's imports keep to docs/developers/architecture.md."""
 
 import ast
+import functools
 import graphlib
 
 from tests.support import ROOT
@@ -39,7 +40,12 @@ MODULES = {
 }
 
 
+@functools.cache
 def imported_by(module):
+    return list(_imports(module))
+
+
+def _imports(module):
     """Also inside functions and under TYPE_CHECKING, where a circle would hide."""
     for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):

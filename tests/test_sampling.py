@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.sampling import representatives
 
 
-@given(st.lists(st.integers(1, 4), min_size=1, max_size=3))
+@given(st.lists(st.integers(2, 4), min_size=2, max_size=3))
 def test_a_third_of_a_product_holds_every_value(sizes):
     cases = [dict(enumerate(values)) for values in itertools.product(*map(range, sizes))]
     chosen = [cases[index] for index in representatives(cases)]

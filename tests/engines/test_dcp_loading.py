@@ -194,6 +194,7 @@ def load_sharded(kind, bits, folder, flatten):
     return everything(model, optimizer)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "flatten"),

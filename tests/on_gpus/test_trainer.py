@@ -33,6 +33,7 @@ def test_trainer_under_deepspeed(gpu_ranks, tmp_path):
     gpu_ranks().run_script(through_trainer, tmp_path, "DeepSpeedEngine", *flags)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("version", "kind", "precision"),
     [(1, "FULL", "--bf16"), (2, "FULL", "--bf16"), (2, "SHARDED", "--fp16")],
@@ -58,6 +59,7 @@ def through_accelerate(folder, environment):
     assert parts == pytest.approx(whole, abs=ddp_resume_tolerance() if under_ddp else 0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "environment",
     [

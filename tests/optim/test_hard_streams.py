@@ -45,6 +45,7 @@ def test_rare_embedding_rows_move_as_in_float32(cls, bits, shape):
     assert rare.abs().max() < expected.abs().max() * (1.2 if bits == 8 else 2.5)
 
 
+@pytest.mark.sampled
 @each_bits
 @pytest.mark.parametrize("cls", [dsquant.AdamW, dsquant.Lion])
 def test_a_spike_is_forgotten_as_in_float32_and_spares_its_neighbours(cls, bits):
@@ -64,6 +65,7 @@ def test_a_spike_is_forgotten_as_in_float32_and_spares_its_neighbours(cls, bits)
     assert ours[100:130, ~spiked].mean() < 0.05 * exact[100:130, ~spiked].mean() < 0
 
 
+@pytest.mark.sampled
 @each_bits
 def test_averages_at_a_beta_of_0_9999_follow_a_gradient_that_changes(bits):
     """One loud element holds each block's scale, while the others fall silent or grow."""

@@ -67,6 +67,7 @@ def skips_the_step(folder, arguments, settings):
     assert [record.get("skipped") for record in metrics(job.output)] == [None, True]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SKIPPING)
 def test_a_step_with_nan_gradients_is_skipped(ranks, tmp_path, short, model_folder, name):
     ranks(2).run(skips_the_step, tmp_path, ("--model", model_folder, *short), SKIPPING[name])

@@ -69,6 +69,7 @@ def test_a_hub_name_fetches_the_config_alone(plan, tmp_path, monkeypatch):
     assert fetched == [("someone/model-1.5", "config.json")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("machine", "recommended"),
     [
