@@ -120,8 +120,8 @@ def product(
     if _is_direct(packing, inputs, input_dim):
         multiply: Callable[..., Tensor] = _kernel(packing, inputs.device, "multiply")
         return multiply(packing, inputs, for_kernel(parts), bias)
-    multiply = _kernel(packing, inputs.device, "product", decoded_product)
-    return multiply(packing, inputs, parts, input_dim, bias)
+    general: Callable[..., Tensor] = _kernel(packing, inputs.device, "product", decoded_product)
+    return general(packing, inputs, parts, input_dim, bias)
 
 
 def _is_direct(packing: Packing, inputs: Tensor, input_dim: int) -> bool:

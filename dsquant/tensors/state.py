@@ -172,9 +172,9 @@ class QuantizedState(QuantizedTensor):
         return QuantizedState(encoded, start, outer_size, dtype)
 
     def _stable_hash_for_caching(self) -> str:
-        """The key of torch.compile's cache."""
+        """The key of torch.compile's cache. Raise the number if our operators' arguments change."""
         strides = self.codes.stride(), self.scales.stride()
-        return repr((self, self.__tensor_flatten__(), strides, self.requires_grad))
+        return repr((2, self, self.__tensor_flatten__(), strides, self.requires_grad))
 
     def require_whole(self, purpose: str) -> Encoded:
         if not self.is_whole:
