@@ -1,11 +1,9 @@
 """What the commands' arguments share."""
 
 import argparse
-import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 from pydantic import ByteSize, TypeAdapter
 
@@ -27,13 +25,6 @@ def size(text: str) -> int:
             f"must be a number and a unit, such as 80GB, 1.5T or 81559MiB, not {text!r}"
         )
     return int(TypeAdapter(ByteSize).validate_python(re.sub("i$", "ib", text.strip().lower())))
-
-
-def as_options(kind: Any, arguments: argparse.Namespace) -> Any:
-    """The dataclass `kind`, filled from the arguments of its fields' names."""
-    return kind(
-        **{field.name: getattr(arguments, field.name) for field in dataclasses.fields(kind)}
-    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, formats: str) -> None:

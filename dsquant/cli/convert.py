@@ -1,11 +1,12 @@
 """Copy a ZeRO or DCP checkpoint to another world size, stage, precision or optimizer."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from dsquant.checkpoint.convert import output
 from dsquant.checkpoint.convert.conversion import ConvertOptions, Plan
-from dsquant.cli.arguments import as_options, at_least
+from dsquant.cli.arguments import at_least
 from dsquant.errors import CheckpointError
 from dsquant.utils.requirements import require
 
@@ -33,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = as_options(ConvertOptions, arguments)
+    names = (field.name for field in dataclasses.fields(ConvertOptions))
+    options = ConvertOptions(**{name: getattr(arguments, name) for name in names})
     output.convert(arguments.input, arguments.output, options, _plan, arguments.dry_run)
 
 

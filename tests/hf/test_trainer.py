@@ -86,7 +86,6 @@ def test_trainer_with_its_own_optimizer_offloaded(ranks, tmp_path):
     assert saved == ["model.safetensors"]
 
 
-@pytest.mark.sampled
 @pytest.mark.transformers_versions
 @pytest.mark.parametrize("lora", [(), ("--lora",)])
 def test_trainer_with_the_configs_optimizer_and_scheduler(ranks, tmp_path, lora):

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dsquant.cli.arguments import as_options, at_least, size
+from dsquant.cli.arguments import at_least, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,4 +29,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from dsquant.cli.plan import command  # takes seconds, which --help should not
 
-    return command.run(as_options(command.Options, arguments))
+    return command.run(arguments)

@@ -1,6 +1,6 @@
 """`dsquant plan`, from its options to the config file."""
 
-from dataclasses import dataclass
+from argparse import Namespace
 from pathlib import Path
 
 from dsquant.cli.plan import report, setups
@@ -13,27 +13,7 @@ from dsquant.optim.memory import format_bytes
 _SUFFIXES = {".json": ".json", ".yaml": ".yaml", ".yml": ".yaml"}
 
 
-@dataclass(frozen=True)
-class Options:
-    """The command line; see `dsquant plan --help`."""
-
-    model: str
-    gpus: int
-    nodes: int
-    gpu_memory: int
-    host_memory: int | None
-    disk: int | None
-    headroom: int | None
-    only: list[str]
-    optimizer: str
-    lora_rank: int
-    nvme_path: str
-    output: Path | None
-    json: bool
-    amsgrad: bool = False
-
-
-def run(options: Options) -> int:
+def run(options: Namespace) -> int:
     """The exit status: 1 if nothing fits."""
     plan = make(options)
     if options.output and plan.chosen:
@@ -42,7 +22,7 @@ def run(options: Options) -> int:
     return 0 if plan.chosen else 1
 
 
-def make(options: Options) -> report.Plan:
+def make(options: Namespace) -> report.Plan:
     machine, candidates = _machine(options), _candidates(options)
     if options.amsgrad and options.optimizer != "AdamW":
         raise ConfigError(f"--amsgrad is for AdamW, not {options.optimizer}")
@@ -68,7 +48,7 @@ def make(options: Options) -> report.Plan:
     return report.Plan(options.model, job, machine, estimates, unavailable, recommend(estimates))
 
 
-def _machine(options: Options) -> Machine:
+def _machine(options: Namespace) -> Machine:
     if options.gpus % options.nodes:
         raise ConfigError(
             f"--gpus counts those of all nodes, and {options.gpus} do not divide among "
@@ -84,7 +64,7 @@ def _machine(options: Options) -> Machine:
     return Machine(per_node, options.gpu_memory, options.host_memory, options.disk, headroom)
 
 
-def _candidates(options: Options) -> list[setups.SetUp]:
+def _candidates(options: Namespace) -> list[setups.SetUp]:
     selected, output = setups.select(options.only), options.output
     if output is None:
         return selected
