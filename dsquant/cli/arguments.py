@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter
 
@@ -33,3 +34,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, formats: str) -> None:
     add("--format", help=formats)
     add("--group-size", type=at_least(1), metavar="N", help="weights that share a range (64)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the model's")
+
+
+def add_data_arguments(add: Callable[..., object]) -> None:
+    """`add` is the `add_argument` of their group."""
+    add("--data", type=Path, help="a text or JSON Lines file like what the model will read")
+    add("--field", default="text", help="the field of a JSON line that holds the text (text)")

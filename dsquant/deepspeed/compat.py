@@ -65,7 +65,7 @@ def has_keep_in_fp32() -> bool:
 
 
 def refuse_mics(config: Mapping[str, Any]) -> None:
-    """Old versions have it. Its partitions follow another group than the one that it names."""
+    """Old versions' MiCS partitions by a smaller group than the `ds_process_group` that we read."""
     zero = config.get("zero_optimization")
     if is_old() and isinstance(zero, Mapping) and int(zero.get("mics_shard_size", -1)) > 0:
         raise UnsupportedError(

@@ -137,10 +137,8 @@ class _Base(pydantic.BaseModel):
 
 def describe_base(folder: Path, weights: WeightSettings | None, dtype: torch.dtype) -> None:
     """Record beside the adapters how the recipe loaded their frozen model."""
-    stated, name = (
-        weights and weights.model_dump(exclude_none=True),
-        str(dtype).removeprefix("torch."),
-    )
+    stated = weights and weights.model_dump(exclude_none=True)
+    name = str(dtype).removeprefix("torch.")
     record = _Base.model_validate({"version": 1, "dtype": name, "weights": stated})
     (folder / BASE_FILE).write_text(record.model_dump_json(indent=1), encoding="utf-8")
 

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 _IDLE_BLOCKS = 4  # of each size
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc only
 
 
 def release_free_memory() -> None:
-    """A freed tensor leaves a hole in the heap that the next one, once aligned, fails to fit."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """Return the heap's free pages to the system. Aligned tensors seldom fit the old holes."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
 
 
 class Recycler:

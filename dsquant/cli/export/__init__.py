@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dsquant.cli.arguments import at_least
+from dsquant.cli.arguments import add_data_arguments, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--symmetric", action=argparse.BooleanOptionalAction, help="store no zero points")
     add("--exclude", nargs="+", metavar="PATTERN", help="layers to leave in floats")
     add = parser.add_argument_group("measuring, and calibrating --format").add_argument
-    add("--data", type=Path, help="a text or JSON Lines file like what the model will read")
-    add("--field", default="text", help="the field of a JSON line that holds the text (text)")
+    add_data_arguments(add)
     add("--tokens", type=at_least(2), default=4096, metavar="N", help="for each of the two (4096)")
 
 

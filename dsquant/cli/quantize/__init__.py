@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from dsquant.cli.arguments import add_model_arguments, at_least
+from dsquant.cli.arguments import add_data_arguments, add_model_arguments, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--exclude", nargs="+", metavar="PATTERN", help="layers to leave as they are")
     add("--observer", choices=("minmax", "mse"), help="default: minmax, or mse with --data")
     add = parser.add_argument_group("calibration").add_argument
-    add("--data", type=Path, help="a text or JSON Lines file like what the model will read")
-    add("--field", default="text", help="the field of a JSON line that holds the text (text)")
+    add_data_arguments(add)
     add("--tokens", type=at_least(1), default=4096, metavar="N", help="how many to run (4096)")
 
 

@@ -15,7 +15,7 @@ from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing
 from dsquant.hf import empty_model, files, lora, saving
 from dsquant.hf.export import companions, compressed
-from dsquant.hf.export.merging import Merger
+from dsquant.hf.export.merging import Merger, in_floats
 from dsquant.hf.export.stored_names import StoredNames
 from dsquant.hf.load_request import LoadRequest
 from dsquant.hf.loading import load_model
@@ -99,11 +99,8 @@ class _Export:
         self._reader = ModelReader(files.Files(folder), config, request, dtype, model_class=kind)
         self._model = model = self._reader.model
         self._choose_base = RangeChooser(self._reader.packings.values(), observer, False)
-        self._merger = Merger(
-            self._empty(torch.float32), adapter
-        )  # which checks them, merged or not
-        if not merge:
-            self._merger = Merger(model, None)
+        checked = Merger(self._empty(torch.float32), adapter)  # also if they are not to be merged
+        self._merger = checked if merge else Merger(model, None)
         self._names = StoredNames(self._reader)
         self._dtype, self._choose = torch.bfloat16, RangeChooser((), None, False)
         self._packings: dict[str, Packing] = {}  # of the matrices to be written packed, by layer
@@ -152,8 +149,9 @@ class _Export:
     def write(self, output: Path) -> None:
         model, dtype = self._model, str(self._dtype).removeprefix("torch.")
         changes: dict[str, Any] = {"dtype": dtype, "torch_dtype": dtype}
+        target = self._empty(self._dtype)  # with the config's ties, and each tensor's dtype
         groups = [self._untied(names) for names in empty_model.slots(model)]
-        if sum(map(len, groups)) > len(empty_model.slots(self._empty(self._dtype))):
+        if sum(map(len, groups)) > len(empty_model.slots(target)):
             changes["tie_word_embeddings"], groups = False, empty_model.slots(model)
         config = companions.config_text(self._folder, model, changes, self._quantization)
         with saving.naming_failures(output):
@@ -162,14 +160,17 @@ class _Export:
                 (output / ADAPTER).mkdir(exist_ok=True)
                 for name in lora.ADAPTER_FILES:
                     shutil.copyfile(self._adapter / name, output / ADAPTER / name)
-            saving.write_files(output / files.INDEX, self._tensors(groups), {files.CONFIG: config})
+            tensors = self._tensors(groups, target.state_dict())
+            saving.write_files(output / files.INDEX, tensors, {files.CONFIG: config})
 
     def _untied(self, names: list[str]) -> list[str]:
         """Those of a tensor's names that are written. An adapter on one side ends the tie."""
         return names if any(map(self._merger.changes, names)) else names[:1]
 
-    def _tensors(self, groups: list[list[str]]) -> Iterator[tuple[str, torch.Tensor]]:
-        targets, held = self._empty(self._dtype).state_dict(), dict[str, torch.Tensor]()
+    def _tensors(
+        self, groups: list[list[str]], targets: Mapping[str, torch.Tensor]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        held: dict[str, torch.Tensor] = {}
         for names, written in zip(empty_model.slots(self._model), groups, strict=True):
             tensor = self._reader.read(names, "cpu", self._choose_base).detach()
             for name in written:
@@ -192,8 +193,7 @@ class _Export:
         for index, matrix in enumerate(self._merger.matrices(name, tensor)):
             if changes or getattr(matrix, "packing", None) != packing:
                 key = expert_name(layer, index) if tensor.dim() == 3 else layer
-                values = matrix.dequantize() if isinstance(matrix, QuantizedWeight) else matrix
-                matrix = quantize_chosen(key, values, packing, self._choose)
+                matrix = quantize_chosen(key, in_floats(matrix), packing, self._choose)
             assert isinstance(matrix, QuantizedWeight)
             narrow = functools.partial(packing.narrow, matrix.parts, 0)
             for stored, start, length in pieces[index]:

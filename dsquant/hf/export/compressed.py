@@ -13,7 +13,6 @@ from dsquant.config import require_known
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.formats.packing import Packing, Parts
 from dsquant.hf.export.stored_names import StoredNames
-from dsquant.hf.foreign.source import unpacked
 from dsquant.weights.quantize import slot_packing
 from dsquant.weights.selection import Patterns, candidates, select_weights
 from dsquant.weights.slots import Slot, layer_name
@@ -59,7 +58,7 @@ def _matrix(packing: Any) -> Any:
 
 
 def _scheme(packing: Any, has_experts: bool) -> dict[str, Any] | None:
-    """The `weights` of a config group. Neither transformers nor vLLM has more kinds of experts."""
+    """The `weights` of a config group. None if transformers or vLLM could not open it."""
     common = {"symmetric": True, "strategy": "group", "dynamic": False}
     if packing.format == "mxfp4":
         is_plain = (packing.method, packing.rotation) == ("search", "identity")
@@ -109,7 +108,7 @@ def rounded(
 
 
 def describe(model: Any, names: StoredNames, packings: Mapping[str, Packing]) -> dict[str, Any]:
-    """The `quantization_config`. transformers ignores layers by their names, and vLLM by stored."""
+    """The `quantization_config`. `ignore` has the model's names, and for vLLM the stored ones."""
     first = next(iter(packings.values()))
     format = "mxfp4-pack-quantized" if first.format == "mxfp4" else "pack-quantized"
     ignored = set()
@@ -133,17 +132,19 @@ def tensors(name: str, packing: Any, parts: Parts) -> Iterator[tuple[str, Tensor
     if packing.format == "mxfp4":
         yield f"{name}_packed", parts["codes"]
         return
-    codes = parts["codes"]
-    if packing.bits == 4:  # theirs have the even column in the low half
-        codes = unpacked(codes << 4 | codes >> 4, 4)
-    yield f"{name}_packed", _words(codes, packing.bits)
+    codes, is_4_bits = parts["codes"], packing.bits == 4
+    # Theirs have the even column in the low half of a byte, and ours in the high half.
+    yield f"{name}_packed", _words(codes << 4 | codes >> 4 if is_4_bits else codes)
     yield f"{name}_shape", torch.tensor(packing.shape)
-    if not packing.symmetric:
-        yield f"{name}_zero_point", _words(parts["zeros"].T, packing.bits).T
+    if not packing.symmetric:  # these are packed along the rows
+        zeros = nn.functional.pad(parts["zeros"].T, (0, len(codes) % 2))
+        yield (
+            f"{name}_zero_point",
+            _words(zeros[:, ::2] | zeros[:, 1::2] << 4 if is_4_bits else zeros).T,
+        )
 
 
-def _words(codes: Tensor, bits: int) -> Tensor:
-    """Each row's codes in 32-bit words, from the lowest bits up."""
-    codes = nn.functional.pad(codes, (0, -codes.shape[1] % (32 // bits)))
-    data = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-    return data.flatten().view(torch.int32).view(len(codes), -1)
+def _words(data: Tensor) -> Tensor:
+    """Each row's bytes as 32-bit words, the last one padded with zeros."""
+    padded = nn.functional.pad(data, (0, -data.shape[1] % 4))
+    return padded.flatten().view(torch.int32).view(len(data), -1)

@@ -55,9 +55,8 @@ class Merger:
                 self._layers[Slot(layer.get_base_layer(), attribute)] = layer
             elif hasattr(layer, "original_module"):  # of `modules_to_save`
                 for name, tensor in layer.modules_to_save[self._adapter].state_dict().items():
-                    self._saved_whole[Slot(*empty_model.owner(layer.original_module, name))] = (
-                        tensor
-                    )
+                    slot = Slot(*empty_model.owner(layer.original_module, name))
+                    self._saved_whole[slot] = tensor
 
     def changes(self, name: str) -> bool:
         return self._slots[name] in self._layers or self._slots[name] in self._saved_whole
@@ -79,10 +78,10 @@ class Merger:
             return
         _, a, b, scaling = experts.read_adapter(layer, self._adapter)
         for matrix, own_a, own_b in zip(each, a.float(), b.float(), strict=True):
-            yield _floats(matrix).float().addmm(own_b, own_a, alpha=scaling)
+            yield in_floats(matrix).float().addmm(own_b, own_a, alpha=scaling)
 
     def merged(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        slot, matrices = self._slots[name], map(_floats, self.matrices(name, tensor))
+        slot, matrices = self._slots[name], map(in_floats, self.matrices(name, tensor))
         if slot.is_stack:
             out = torch.empty(tensor.shape, dtype=dtype)
             for place, matrix in zip(
@@ -96,7 +95,7 @@ class Merger:
         return out
 
 
-def _floats(tensor: Tensor) -> Tensor:
+def in_floats(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedWeight) else tensor
 
 
@@ -106,7 +105,7 @@ def _hold(slot: Slot, values: Tensor) -> None:
 
 def _merged_by_peft(layer: Any, slot: Slot, tensor: Tensor) -> Tensor:
     placeholder = slot.parameter
-    _hold(slot, _floats(tensor).to(torch.float32, copy=True))
+    _hold(slot, in_floats(tensor).to(torch.float32, copy=True))
     layer.merge()
     merged: Tensor = slot.parameter.detach()
     _hold(slot, placeholder)
