@@ -96,7 +96,7 @@ def _gather_in_turn(
     original: Method, init: Any, param_list: Any, *args: Any, **kwargs: Any
 ) -> None:
     """It waits only for the last all-gather. Over gloo, an earlier one may not have ended then."""
-    in_order = "gloo" not in torch.distributed.get_backend(init.ds_process_group)
+    in_order = torch.distributed.get_backend(init.ds_process_group) == "nccl"
     for params in [param_list] if in_order else ([param] for param in param_list):
         original(init, params, *args, **kwargs)
 

@@ -148,3 +148,9 @@ def test_a_model_that_does_not_fit_the_config_is_named(ranks, tmp_path, short, b
     dsquant.save_model(dsquant.load_model(base_folder), tmp_path / "packed")
     full = ("--config", ROOT / "configs/fsdp2_adamw8bit.yaml")
     assert "only adapters can be trained" in error(full, tmp_path / "packed")
+
+
+def test_accumulation_that_deepspeed_does_not_manage_is_refused(ranks, tmp_path, short):
+    engine = edited(ZERO3, tmp_path, '"lora"', '"managed_gradient_accumulation": false, "lora"')
+    message = error_of(ranks, *engine, *short, "--steps", 1, "--output", tmp_path / "run")
+    assert "Remove managed_gradient_accumulation" in message

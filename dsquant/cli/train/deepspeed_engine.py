@@ -68,6 +68,11 @@ class DeepSpeedTrainer:
                 "the recipe does not read universal checkpoints. Remove checkpoint.load_universal; "
                 "`dsquant convert` makes a checkpoint for another number of ranks."
             )
+        if not config.get("managed_gradient_accumulation", True):
+            raise ConfigError(
+                "the recipe calls step() after each micro-batch, and leaves accumulation to "
+                "DeepSpeed. Remove managed_gradient_accumulation."
+            )
         with named_refusals():
             self._engine, *_ = deepspeed.initialize(model=model, config=config)
         save_and_load.join(self._engine)
