@@ -32,6 +32,8 @@ class Size(NamedTuple):
     batch: int
     steps: int
     lr: float
+    held_out: int = 256  # sequences
+    evaluations: int = 5
 
 
 SIZES = {
@@ -39,6 +41,7 @@ SIZES = {
     "short": Size(2048, 96, 3, 64, 8, 200, 1e-3),
     "small": Size(2048, 96, 3, 64, 8, 1000, 3e-3),
     "full": Size(8192, 256, 4, 256, 32, 3000, 1e-3),
+    "124M": Size(25600, 768, 12, 1024, 16, 1000, 6e-4),  # for a GPU
 }
 # The first of a family is its baseline.
 FAMILIES = {
@@ -57,7 +60,6 @@ FAMILIES = {
     },
 }
 TASKS = ("pretraining", "fine-tuning")
-EVALUATIONS, HELD_OUT_SEQUENCES = 5, 256
 
 
 def token_streams(size: Size) -> dict[str, torch.Tensor]:
@@ -95,7 +97,7 @@ def train(
     """The held-out losses along the way. The rate warms up and then follows a cosine to a tenth."""
     sequences = tokens[: len(tokens) // size.length * size.length].view(-1, size.length)
     sequences = sequences[torch.randperm(len(sequences), generator=torch.manual_seed(0))]
-    held_out, rest = sequences[:HELD_OUT_SEQUENCES], sequences[HELD_OUT_SEQUENCES:]
+    held_out, rest = sequences[: size.held_out], sequences[size.held_out :]
     order = torch.randint(len(rest), (size.steps, size.batch), generator=torch.manual_seed(seed))
     optimizer, losses = factory(model.parameters(), lr=size.lr, weight_decay=0.1), []
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -111,7 +113,7 @@ def train(
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-        if step % (size.steps // EVALUATIONS) == 0:
+        if step % (size.steps // size.evaluations) == 0:
             with torch.no_grad():
                 parts = [models.next_token_loss(model, part).item() for part in held_out.split(32)]
             losses.append(statistics.mean(parts))
@@ -184,9 +186,9 @@ def draw_chart(curves: Curves, seeds: int, plot: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure, grid = plt.subplots(2, 2, figsize=(10, 6.5), sharex=True, layout="constrained")
-    progress = torch.arange(1, EVALUATIONS + 1) / EVALUATIONS
     for ((task, family), members), axes in zip(curves.items(), grid.flat, strict=True):
         for name, above in percent_above_fp32(members).items():
+            progress = torch.arange(1, above.shape[1] + 1) / above.shape[1]
             axes.plot(progress, above.mean(0), marker="o", label=name)
             axes.fill_between(progress, above.amin(0), above.amax(0), alpha=0.15)
         axes.set(title=f"{family}, {task}", ylabel="held-out loss above fp32, %")
