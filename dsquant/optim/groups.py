@@ -10,6 +10,7 @@ from torch import nn
 from dsquant.config import matching
 from dsquant.errors import ConfigError
 from dsquant.fsdp import flat_parameters
+from dsquant.utils import names
 
 Group = dict[str, Any]
 Patterns = str | Iterable[str]
@@ -26,6 +27,7 @@ def parameter_groups(
             "Embedding", or a glob over whole parts of a dotted name, such as "layers.0.*_proj".
         no_decay: Further ones without weight decay, named in the same way.
     """
+    names.remember(model.named_parameters())
     trained = [param for param in model.parameters() if param.requires_grad]
     return split_groups(model, trained, float32=float32, no_decay=no_decay)
 

@@ -11,6 +11,7 @@ from dsquant.errors import ConfigError
 from dsquant.optim import groups
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import arguments
+from dsquant.utils import names
 
 CLASSES: dict[str, type[QuantizedOptimizer[Any]]] = {
     f"DSQuant{name}": getattr(optim, name) for name in optim.__all__
@@ -28,6 +29,7 @@ def build(
 ) -> QuantizedOptimizer[Any]:
     """The optimizer that a config's "optimizer" block describes. Its "groups" need the model."""
     cls, settings, patterns = _read(block)
+    names.remember(() if model is None else model.named_parameters())
     if patterns is not None:
         if model is None:
             raise ConfigError("optimizer.params.groups cannot be used here")

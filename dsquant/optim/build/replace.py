@@ -20,6 +20,7 @@ from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import registry
 from dsquant.optim.build.arguments import WITHOUT_EFFECT
 from dsquant.optim.sgd import SGD
+from dsquant.utils import names
 
 Group = dict[str, Any]
 
@@ -141,6 +142,7 @@ def quantize(
     `model` is needed for `request.float32`, and `known` has the classes that can be replaced.
     `scheduled` says that a scheduler drives the groups, though it has set no "initial_lr".
     """
+    names.remember(() if model is None else model.named_parameters())
     check(optimizer, request, known)
     wide = _float32_parameters(optimizer, request, model, scheduled)
     if isinstance(optimizer, QuantizedOptimizer):

@@ -20,7 +20,8 @@ from dsquant.optim.state.buffers import Buffers, with_counter_on_host
 from dsquant.optim.state.placement import place
 from dsquant.optim.state.state_dict import as_floats, notes, pack, shares_memory, unpack
 
-Settings = TypeVar("Settings", bound=config.OptimizerSettings)
+Settings = TypeVar("Settings", bound=config.OptimizerSettings)from dsquant.utils.names import name_of
+
 State = dict[str, Any]
 
 
@@ -37,6 +38,8 @@ class ParameterName(NamedTuple):
     prefix: str = ""
 
     def __str__(self) -> str:
+        if known := name_of(self.param):
+            return f"{self.prefix}parameter {known!r}"
         for number, group in enumerate(self.groups):
             for index, param in enumerate(group["params"]):
                 if param is self.param:
