@@ -19,9 +19,9 @@ from dsquant.optim.state import master_weights
 from dsquant.optim.state.buffers import Buffers, with_counter_on_host
 from dsquant.optim.state.placement import place
 from dsquant.optim.state.state_dict import as_floats, notes, pack, shares_memory, unpack
+from dsquant.utils.names import name_of
 
-Settings = TypeVar("Settings", bound=config.OptimizerSettings)from dsquant.utils.names import name_of
-
+Settings = TypeVar("Settings", bound=config.OptimizerSettings)
 State = dict[str, Any]
 
 
