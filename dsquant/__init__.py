@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dsquant import hf, moved, observers  # noqa: F401
 from dsquant.errors import DSQuantError
 from dsquant.import_hooks import deepspeed as _deepspeed_hooks
-from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion
+from dsquant.optim import SGD, Adam, AdamW, AdEMAMix, Lion, Muon
 from dsquant.optim.groups import parameter_groups
 from dsquant.optim.memory import memory_report
 from dsquant.tensors import QuantizedState, QuantizedWeight
@@ -29,6 +29,7 @@ __all__ = [
     "FPQuantConfig",
     "FPQuantLinear",
     "Lion",
+    "Muon",
     "QuantizedState",
     "QuantizedWeight",
     "dequantize_weights",

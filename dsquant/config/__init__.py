@@ -7,6 +7,7 @@ from dsquant.config.optimizers import (
     AdEMAMixSettings,
     GroupPatterns,
     LionSettings,
+    MuonSettings,
     OptimizerOptions,
     OptimizerSettings,
     SGDSettings,

@@ -1,6 +1,6 @@
 """The optimizers' settings, which constructors, groups, JSON and YAML share."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import BaseModel, ConfigDict, Field
@@ -67,6 +67,21 @@ class GroupPatterns(BaseModel):
 
 class LionSettings(OptimizerSettings):
     betas: tuple[Beta, Beta]
+
+
+class MuonSettings(OptimizerSettings):
+    use_muon: bool | None  # None only in the defaults, where it leaves the choice to each parameter
+    momentum: Beta
+    nesterov: bool
+    ns_coefficients: tuple[Real, Real, Real]
+    ns_steps: Annotated[Integer, Field(ge=0, lt=100)]
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None
+    eps: NonNegative
+    betas: tuple[Beta, Beta] = (0.9, 0.95)  # only AdamW's groups have the key
+    # Only the defaults have these. They become the lr, betas and eps of AdamW's groups.
+    adamw_lr: NonNegative | None = None
+    adamw_betas: tuple[Beta, Beta] = (0.9, 0.95)
+    adamw_eps: NonNegative = 1e-8
 
 
 class SGDSettings(OptimizerSettings):

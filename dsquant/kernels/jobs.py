@@ -41,6 +41,7 @@ class Job(NamedTuple):
     # For a part of a job: that job's position in its list, and the part's offset in its gradient.
     part_of: int = 0
     grad_offset: int = 0
+    bare_layout: Layout | None = None  # of a job that has no moments
 
     @property
     def is_contiguous(self) -> bool:
@@ -52,7 +53,7 @@ class Job(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        return self.moments[0].layout
+        return self.bare_layout or self.moments[0].layout
 
     @property
     def state(self) -> list[torch.Tensor]:
@@ -82,7 +83,8 @@ class Job(NamedTuple):
         )
         part = Job(weight, grad, moments, self.key, origin, self.row_stride, correction, copy)
         offset = self.grad_offset + span.start * grad.element_size()
-        return part._replace(part_of=self.part_of, grad_offset=offset)
+        bare = self.bare_layout and Layout((region.rows, region.cols), self.layout.block_size)
+        return part._replace(part_of=self.part_of, grad_offset=offset, bare_layout=bare)
 
     def split_runs(self) -> list["Job"]:
         """The same work as jobs without runs, which backends do not take."""

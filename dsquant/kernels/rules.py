@@ -73,3 +73,6 @@ ADAM_AMSGRAD = Rule("adam_amsgrad", _AMSGRAD_MOMENTS)
 ADEMAMIX = Rule("ademamix", (*_ADAM_MOMENTS, Moment("exp_avg_slow", signed=True, fewest_bits=8)))
 LION = Rule("lion", (Moment("exp_avg", signed=True),))
 SGD = Rule("sgd", (Moment("momentum_buffer", signed=True),))
+# Muon's two passes, before and after it orthogonalizes. The first writes to a buffer, not a weight.
+MUON = Rule("muon", (Moment("momentum_buffer", signed=True),))
+DESCENT = Rule("descent", ())

@@ -6,6 +6,7 @@ from dsquant.optim.adam import Adam, AdamW  # noqa: F401
 from dsquant.optim.ademamix import AdEMAMix  # noqa: F401
 from dsquant.optim.aliases import *  # noqa: F403
 from dsquant.optim.lion import Lion  # noqa: F401
+from dsquant.optim.muon import Muon  # noqa: F401
 from dsquant.optim.sgd import SGD  # noqa: F401
 
 __all__ = [name for name, value in globals().items() if isinstance(value, type)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from dsquant.config import SMALLEST_QUANTIZED, AdamSettings, AdEMAMixSettings
+from dsquant.config import SMALLEST_QUANTIZED, AdamSettings, AdEMAMixSettings, MuonSettings
 from dsquant.kernels import rules
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
@@ -18,7 +18,9 @@ from dsquant.optim.build.arguments import DEFAULT_BITS
 ROUNDING_TOLERANCE = {4: 0.5, 8: 0.25, 32: 0.0}
 
 
-def adam_scalars(settings: AdamSettings | AdEMAMixSettings, step: int) -> rules.Scalars:
+def adam_scalars(
+    settings: AdamSettings | AdEMAMixSettings | MuonSettings, step: int
+) -> rules.Scalars:
     """The coefficients of AdamW's step number `step`, counted from 1."""
     beta1, beta2 = settings.betas[:2]
     return rules.Scalars(

@@ -39,7 +39,7 @@ def split_groups(
     owned = list(_owned(model))
     if any(getattr(param, "_is_flat_param", False) for _, _, param in owned):
         raise ConfigError("parameter groups under FSDP1 need use_orig_params=True")
-    small = {param for name, module, param in owned if _is_norm_or_bias(name, module, param)}
+    small = {param for name, module, param in owned if is_norm_or_bias(name, module, param)}
     wide = small | matching_parameters(model, float32, "float32")
     undecayed = small | matching_parameters(model, no_decay, "no_decay")
 
@@ -66,7 +66,7 @@ def _owned(model: nn.Module) -> Iterable[tuple[str, nn.Module, torch.Tensor]]:
             yield ".".join(parts), module, param
 
 
-def _is_norm_or_bias(name: str, module: nn.Module, param: torch.Tensor) -> bool:
+def is_norm_or_bias(name: str, module: nn.Module, param: torch.Tensor) -> bool:
     if name.endswith("bias") or re.search(r"Norm(\dd|Gated)?$", type(module).__name__):
         return True
     # FSDP1 and ZeRO-3 show every parameter as a vector.

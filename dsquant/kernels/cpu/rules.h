@@ -101,3 +101,27 @@ struct sgd {
     e.error_scales[0] = Floats{} + 1.0f;
   }
 };
+
+struct muon {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    e.moments[0] += (e.grad - e.moments[0]) * s.one_minus_beta1;
+    e.carry = e.moments[0] + (e.grad - e.moments[0]) * s.nesterov_step_size;
+  }
+
+  static INLINE void apply(const Scalars&, Elements& e) {
+    e.weight = e.carry;
+    e.error_scales[0] = Floats{} + 1.0f;
+  }
+};
+
+struct descent {
+  template <bool Careful>
+  static INLINE void advance(const Scalars& s, Elements& e) {
+    e.carry = e.grad * s.step_size;
+  }
+
+  static INLINE void apply(const Scalars& s, Elements& e) {
+    e.weight = e.weight * s.decay - e.carry;
+  }
+};

@@ -1,7 +1,8 @@
 """The update rules, with w the weight, g the gradient, t the step, and m, v and s the moments.
 
 Each returns the gradient that it used, the new weight, the new moments, and each moment's error
-scale (see `Scalars`). Every rule but SGD and coupled Adam first multiplies w by 1 - lr * decay.
+scale (see `Scalars`). Every rule but SGD, coupled Adam and `muon` first multiplies w by
+1 - lr * decay.
 """
 
 from collections.abc import Callable
@@ -82,6 +83,18 @@ def sgd(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> Rule
     return grad, weight, [buffer], [torch.ones_like(buffer)]
 
 
+def muon(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """m = β m + (1 - β) g. In w's place it writes m, or β m + (1 - β) g with Nesterov."""
+    mean = moments[0] + (grad - moments[0]) * s.one_minus_beta1
+    return grad, mean + (grad - mean) * s.nesterov_step_size, [mean], [torch.ones_like(mean)]
+
+
+def descent(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
+    """w -= lr g."""
+    return grad, weight * s.decay - grad * s.step_size, [], []
+
+
 RULES: dict[str, Callable[[Scalars, Tensor, Tensor, list[Tensor]], RuleResult]] = {
-    rule.__name__: rule for rule in (adamw, adam, adamw_amsgrad, adam_amsgrad, ademamix, lion, sgd)
+    rule.__name__: rule
+    for rule in (adamw, adam, adamw_amsgrad, adam_amsgrad, ademamix, lion, sgd, muon, descent)
 }

@@ -1,7 +1,7 @@
 """The update rules on a tile. They mirror kernels/reference/rules.py, which has the formulas.
 
-A gradient that is not finite must make its weight NaN. Adam's arithmetic does that unaided, and the
-other rules add `grad - grad`.
+A gradient that is not finite must make its weight NaN. Adam's and Muon's arithmetic does that
+unaided, and the other rules add `grad - grad`.
 """
 
 import triton
@@ -75,3 +75,15 @@ def sgd(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> t
     buffer = moments[0] * s.momentum + grad * s.one_minus_beta1
     weight = weight - (buffer * s.step_size + grad * s.nesterov_step_size + (grad - grad))
     return grad, weight, (buffer,), (tl.full(buffer.shape, 1.0, tl.float32),)
+
+
+@triton.jit
+def muon(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    mean = moments[0] + (grad - moments[0]) * s.one_minus_beta1
+    direction = mean + (grad - mean) * s.nesterov_step_size
+    return grad, direction, (mean,), (tl.full(mean.shape, 1.0, tl.float32),)
+
+
+@triton.jit
+def descent(s: tl.tuple, weight: tl.tensor, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
+    return grad, weight * s.decay - (grad * s.step_size + (grad - grad)), (), ()
