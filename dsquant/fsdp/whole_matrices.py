@@ -47,8 +47,10 @@ def locate(param: torch.Tensor, replicas: ProcessGroup | None) -> tuple[Ranks, t
     mesh, groups = param.device_mesh, {}
     for dim, placement in _spread(param):
         groups[placement.is_replicate()] = mesh.get_group(dim)
-    index = None if mesh.device_type == "cpu" else torch.accelerator.current_device_index()
-    ranks = Ranks(torch.device(mesh.device_type, index), groups.get(False), groups.get(True))
+    device = torch.device(mesh.device_type)
+    if device.type != "cpu":
+        device = torch.device(device.type, torch.accelerator.current_device_index())
+    ranks = Ranks(device, groups.get(False), groups.get(True))
     count, rows = ranks.shards.size() if ranks.shards else 1, len(param)
     each, width = -(-rows // count), math.prod(param.shape[1:])
     return ranks, tuple(min(rank * each, rows) * width for rank in range(count + 1))

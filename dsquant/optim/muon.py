@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
@@ -23,6 +24,12 @@ from dsquant.optim.step import checks
 _OF_ADAMW = {"adamw_lr": "lr", "adamw_betas": "betas", "adamw_eps": "eps"}
 
 
+def replicas_of(model: nn.Module | None) -> ProcessGroup | None:
+    """Not if DDP ignores some parameters, which may then differ between the ranks."""
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    return model.process_group if is_ddp and not model.parameters_to_ignore else None  # type: ignore[union-attr,return-value]
+
+
 class Muon(QuantizedOptimizer[MuonSettings]):
     """`torch.optim.Muon` with its momentum quantized, for a whole model. For a hidden matrix:
 
@@ -34,8 +41,9 @@ class Muon(QuantizedOptimizer[MuonSettings]):
     vectors go into groups of their own, which take `AdamW`'s step.
 
     Args:
-        params, lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn:
-            As in PyTorch.
+        params: As in PyTorch, or a model. One that DDP has wrapped brings its `process_group`.
+        lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: As in
+            PyTorch.
         use_muon: True or False decides for all parameters, and as a group's key for that group's.
         adamw_lr, adamw_betas, adamw_eps: The `lr`, `betas` and `eps` of AdamW's groups, unless a
             group has its own. Without `adamw_lr` they take `lr`.
@@ -49,7 +57,7 @@ class Muon(QuantizedOptimizer[MuonSettings]):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | nn.Module,
         lr: float | torch.Tensor = 1e-3,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
@@ -74,12 +82,19 @@ class Muon(QuantizedOptimizer[MuonSettings]):
         **compatibility: object,
     ) -> None:
         named = dict(locals())
-        self.process_group = named.pop("process_group")
+        del named["process_group"]
+        model = params if isinstance(params, nn.Module) else None
+        self.process_group = process_group or replicas_of(model)
         if not (process_group is None or isinstance(process_group, ProcessGroup)):
             raise ConfigError(f"Muon: process_group should be a ProcessGroup: {process_group!r}")
         self.partitions: dict[torch.Tensor, Contents] = {}  # an engine describes its flat tensors
-        if use_muon is None and not torch.is_tensor(params) and (params := list(params)):
-            params = hidden.split(params)  # all groups at once, for one search and one log line
+        if "betas" in compatibility:
+            raise ConfigError(
+                "Muon has no betas. Give momentum, and adamw_betas for AdamW's groups."
+            )
+        params = params.parameters() if isinstance(params, nn.Module) else params
+        if use_muon is None and not isinstance(params, torch.Tensor):
+            params = hidden.split(params, model)  # all groups at once: one search, one log line
         super().__init__(params, named, compatibility)
         if self.options.gradient_release:
             raise ConfigError(

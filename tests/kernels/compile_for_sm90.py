@@ -25,6 +25,8 @@ if __name__ == "__main__":
         (rules.ADEMAMIX, 4, torch.bfloat16, 24),
         (rules.LION, 8, torch.float16, 32),
         (rules.SGD, 4, torch.float32, 16),
+        (rules.MUON, 8, torch.float32, 16),
+        (rules.DESCENT, 8, torch.bfloat16, 24),
     ]:
         step, other = StepCode(rule, bits, dtype, master_bits), rules.Scalars(*[1.0] * len(SCALARS))
         first, second = (

@@ -149,7 +149,7 @@ def test_triton_compiles_for_sm90_with_wide_loads():
     output, errors = start("-m", "tests.kernels.compile_for_sm90", TRITON_INTERPRET=0).communicate()
     assert output, errors
     results = json.loads(output)
-    assert len(results) == 10
+    assert len(results) == 12
     for name, result in results.items():
         if name.startswith("update"):
             assert result["wide_loads"] >= 4, name

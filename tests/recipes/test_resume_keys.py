@@ -101,6 +101,7 @@ def test_every_key_of_every_optimizer_is_compared_or_taken():
         keys = {*inspect.signature(cls).parameters, *options.KEYWORDS} - {"params", "compatibility"}
         compared = registry.check({"type": name}).defaults.keys() | OPTIMIZER_REFUSED.keys()
         # The peers' spellings, and arguments that have one valid value or no effect.
+        keys -= {"process_group"}  # which no config can hold
         keys -= {*options._SYNONYMS, *options._FIXED, "block_size"}
         assert keys - {"foreach", "fused", "capturable"} <= compared | OPTIMIZER_TAKEN, name
     assert {*OptimizerBlock.model_fields} <= {

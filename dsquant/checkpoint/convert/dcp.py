@@ -89,8 +89,9 @@ def _is_ours_under_fsdp1(saved: SavedOptimizer) -> bool:
 
 def _was_dtensor(moment: _SavedMoment, saved: SavedOptimizer, state: State) -> bool:
     """A guess. If it is wrong, the output's keys will not match, and DCP will refuse them."""
-    bits = optimizers.bits_of(saved.groups[state.group])
-    if_plain = place(torch.empty(moment.shape, device="meta"), saved.kind.moments, bits)
+    group = saved.groups[state.group]
+    moments, bits = saved.kind.moments_of(group), optimizers.bits_of(group)
+    if_plain = place(torch.empty(moment.shape, device="meta"), moments, bits)
     return math.prod(moment.pieces) > 1 or (if_plain.codecs[0].quantized and not moment.format)
 
 
@@ -145,7 +146,7 @@ def _counter_change(
 def _moment_changes(
     reader: Reader, saved: SavedOptimizer, state: State, group: Group, wrapper: str | None
 ) -> Iterator[_Change]:
-    node, moments = state.node, saved.kind.moments
+    node, moments = state.node, saved.kind.moments_of(group)
     found = [_saved_moment(reader, node, moment) for moment in moments]
     if len({moment.shape for moment in found}) > 1:
         shapes = ", ".join(f"{moment.key} is {moment.shape}" for moment in found)

@@ -16,7 +16,7 @@ Group = dict[str, Any]
 Moments = tuple[Moment, ...]
 
 COUNTERS = ("step", "noise_key")
-UNCOUNTED = 1  # for an SGD or Lion without a step count; any step after the first acts alike
+UNCOUNTED = 1  # for an SGD, Lion or Muon without a step count; any step after the first acts alike
 
 # Settings of other optimizers that dsquant lacks, each with the value at which it does nothing.
 _NEUTRAL = {"bias_correction": True, "max_coeff": None}
@@ -30,9 +30,8 @@ class Kind(NamedTuple):
     plain: Any = None
     amsgrad: bool = False
 
-    @property
-    def moments(self) -> Moments:
-        moments: Moments = self.ours.moments_of({"amsgrad": self.amsgrad})
+    def moments_of(self, group: Group) -> Moments:
+        moments: Moments = self.ours.moments_of({**group, "amsgrad": self.amsgrad})
         return moments
 
 
@@ -41,6 +40,7 @@ AMSGRAD = Kind("AMSGrad", optim.Adam, torch.optim.Adam, amsgrad=True)
 ADEMAMIX = Kind("AdEMAMix", optim.AdEMAMix)
 LION = Kind("Lion", optim.Lion)
 SGD = Kind("SGD", optim.SGD, torch.optim.SGD)
+MUON = Kind("Muon", optim.Muon, torch.optim.Muon)
 _BY_BETAS_AND_EPS = {(2, True): ADAM, (3, True): ADEMAMIX, (2, False): LION}
 
 
@@ -51,13 +51,16 @@ def kind_of(groups: Sequence[Group], where: str) -> Kind:
         raise UnsupportedError(f"{where} has amsgrad in some groups only, and cannot be converted")
     if len(kinds) != 1 or (kind := kinds.pop()) is None:
         raise UnsupportedError(
-            f"{where} is not of Adam, AdamW or AdEMAMix, nor of Lion or SGD, which are all that "
-            f"can be converted: its groups have {sorted({key for g in groups for key in g})}"
+            f"{where} is not of Adam, AdamW or AdEMAMix, nor of Lion or SGD, nor of PyTorch's or "
+            f"dsquant's Muon, which are all that can be converted: "
+            f"its groups have {sorted({key for g in groups for key in g})}"
         )
     return kind
 
 
 def _kind_of_group(group: Group) -> Kind | None:
+    if "ns_steps" in group:  # which DeepSpeed's Muon lacks; its momentum has another layout
+        return MUON
     if group.keys() >= {"momentum", "dampening", "nesterov"}:
         return SGD
     kind = _BY_BETAS_AND_EPS.get((len(group.get("betas", ())), "eps" in group))
@@ -65,8 +68,8 @@ def _kind_of_group(group: Group) -> Kind | None:
 
 
 def check_keys(keys: Collection[str], kind: Kind, group: Group, where: str) -> None:
-    needed = {moment.name for moment in kind.moments}
-    if is_ours(group) or kind not in (LION, SGD):
+    needed = {moment.name for moment in kind.moments_of(group)}
+    if is_ours(group) or kind not in (LION, SGD, MUON):
         needed.add("step")
     if missing := needed - set(keys):
         raise CheckpointError(f"{where} lacks {sorted(missing)}; it has {sorted(keys)}")
@@ -77,7 +80,7 @@ def check_keys(keys: Collection[str], kind: Kind, group: Group, where: str) -> N
 
 def counts_steps(kind: Kind, group: Group) -> bool:
     """Whether the optimizer that loads `group` has a step count in its state."""
-    return is_ours(group) or kind is not SGD
+    return is_ours(group) or kind not in (SGD, MUON)
 
 
 def whole_number(value: Any, where: str) -> int:
@@ -104,7 +107,9 @@ def defaults(kind: Kind, ours: bool) -> Group:
     """A new optimizer's group. AdamW has Adam's keys, and ignores a loaded kind of decay."""
     make = kind.ours if ours else kind.plain
     settings = {"amsgrad": True} if kind.amsgrad else {}
-    return dict(make([torch.zeros(0)], **settings).defaults) if make else {}
+    return (
+        _without(make([torch.zeros(0, 0)], **settings).param_groups[0], ["params"]) if make else {}
+    )
 
 
 def convert_groups(groups: Sequence[Group], kind: Kind, options: ConvertOptions) -> list[Group]:
@@ -125,6 +130,11 @@ def convert_groups(groups: Sequence[Group], kind: Kind, options: ConvertOptions)
             raise UnsupportedError(
                 f"PyTorch has no {kind.name}{loss}. Use --bits 32 for float32 state."
             )
+        if kind is MUON and not all(group.get("use_muon", True) for group in groups):
+            raise UnsupportedError(
+                "PyTorch's Muon has no groups that take AdamW's step. Use --bits 32 for float32 "
+                "state."
+            )
         only_ours = {*defaults(kind, True), "master_bits"} - defaults(kind, False).keys()
         return [_without(group, only_ours) for group in groups]
 
@@ -140,6 +150,8 @@ def convert_groups(groups: Sequence[Group], kind: Kind, options: ConvertOptions)
                 raise UnsupportedError(f"group {number} has {key}={group[key]}; dsquant has not")
         foreign = {*defaults(kind, False), *_NEUTRAL} - defaults(kind, True).keys()
         converted.append({**_without(group, foreign), "bits": bits[number % len(bits)]})
+        if kind is MUON:
+            converted[-1].setdefault("use_muon", True)
     return converted
 
 

@@ -26,6 +26,8 @@ def _grad_scale(original: Method, zero: Any, sub_group_id: int, total_norm: Any)
     master = zero.fp32_partitioned_groups_flat[sub_group_id]
     if zero.torch_autocast_gradscaler or _runs_other_code(zero.optimizer):
         return None
+    if master in getattr(zero.optimizer, "partitions", ()):  # Muon's update takes several passes
+        return None
     if master.grad is None or master.dtype != torch.float32 or not master.is_cpu:
         return None
     return float(1.0 / zero._combined_grad_scale(total_norm))

@@ -11,7 +11,7 @@ from dsquant import kernels
 from dsquant.deepspeed import internals, patching
 from dsquant.deepspeed.config import block
 from dsquant.deepspeed.internals import swapper_of
-from dsquant.deepspeed.optimizer import parking, stock, universal_guard
+from dsquant.deepspeed.optimizer import muon, parking, stock, universal_guard
 from dsquant.deepspeed.optimizer.refusals import refuse_unsupported
 from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import ConfigError
@@ -97,9 +97,11 @@ def _build_by_name(original: Method, engine: Any, model_parameters: Any) -> Any:
     """Builds the config's optimizer if it has a DSQuant name, or the block asks to quantize it."""
     if not (ours := _built_from_config(engine)):
         return original(engine, model_parameters)
+    stock.warn_of_clipping(engine)
     optimizer = registry.build(ours, model_parameters, engine.module)
     if request := block.read_optimizer(engine.config):
         replace.quantize(optimizer, request, engine.module)
+    muon.prepare(engine, optimizer)
     internals.vouch_for(engine, optimizer)
     return optimizer
 
@@ -112,14 +114,17 @@ def _set_up(original: Method, engine: Any, client_optimizer: Any, model_paramete
         client = client(parameters)
         _check_client(engine, client)
     if client is not None and (request := block.read_optimizer(engine.config)):
+        stock.warn_of_clipping(engine, client)
         scheduler = engine.client_lr_scheduler
         scheduled = scheduler is not None and not callable(scheduler)
         replace.quantize(client, request, engine.module, stock.COUNTERPARTS, scheduled)
     if isinstance(client, QuantizedOptimizer):
+        muon.prepare(engine, client)
         internals.vouch_for(engine, client)
     _install_for_zero(engine, isinstance(client, QuantizedOptimizer) or _built_from_config(engine))
     original(engine, client, parameters)
     parking.join(engine)
+    muon.join(engine)
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _adopt_masters(engine, engine.basic_optimizer)
         _keep_views_current(engine.optimizer, engine.basic_optimizer)

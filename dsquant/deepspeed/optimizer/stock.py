@@ -1,18 +1,20 @@
 """DeepSpeed's own optimizers, as classes and as a config's "optimizer", in dsquant's terms."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
+from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
 
 from dsquant.config import refuse_near_miss
 from dsquant.deepspeed.config import block
 from dsquant.errors import ConfigError, UnsupportedError
-from dsquant.optim import Adam, AdamW, Lion
+from dsquant.optim import Adam, AdamW, Lion, Muon
 from dsquant.optim.build import registry, replace
 
-_TYPES = ("Adam", "AdamW", "Lion", "SGD")
+_TYPES = ("Adam", "AdamW", "Lion", "SGD", "Muon")
 _FLAGS = ("adam_w_mode", "torch_adam", "bias_correction", "amsgrad", "nesterov", "maximize")
 
 
@@ -21,12 +23,29 @@ def _adam(optimizer: Any) -> replace.Counterpart:
     return replace.Counterpart(AdamW if decoupled else Adam, {"decoupled_weight_decay": decoupled})
 
 
+def _muon(optimizer: Any) -> replace.Counterpart:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    per_head = any(getattr(param, "muon_num_heads", None) for param in params)
+    _require_plain_muon(getattr(optimizer, "adam_w_mode", True), per_head)
+    return replace.Counterpart(Muon)
+
+
+def _require_plain_muon(adam_w_mode: Any, per_head: Any) -> None:
+    if per_head or not adam_w_mode:
+        setting = "per_head_muon" if per_head else "adam_w_mode=False"
+        raise UnsupportedError(
+            f"dsquant cannot replace Muon with {setting}. Remove it, or leave this optimizer "
+            "unquantized."
+        )
+
+
 COUNTERPARTS: replace.Counterparts = {
     **replace.OF_TORCH,
     FusedAdam: _adam,
     DeepSpeedCPUAdam: _adam,
     FusedLion: lambda _: replace.Counterpart(Lion),
     DeepSpeedCPULion: lambda _: replace.Counterpart(Lion),
+    MuonWithAuxAdam: _muon,
 }
 
 
@@ -77,6 +96,8 @@ def _translate(name: Any, given: Any) -> dict[str, Any]:
         del params["amsgrad"]
     if kind == "Lion":
         defaults: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.999)}
+    elif kind == "Muon":
+        defaults, params = {}, _muon_arguments(params)
     elif kind == "SGD":
         defaults = {"momentum": 0.0}
     else:
@@ -85,3 +106,31 @@ def _translate(name: Any, given: Any) -> dict[str, Any]:
         kind = "AdamW" if decoupled else "Adam"
         defaults = {"weight_decay": 0.01 if from_torch and decoupled else 0.0}
     return {"type": f"DSQuant{kind}", "params": defaults | params}
+
+
+def _muon_arguments(params: dict[str, Any]) -> dict[str, Any]:
+    """DeepSpeed's "betas" and "eps" are its Adam's."""
+    _require_plain_muon(params.pop("adam_w_mode", True), params.pop("per_head_muon", False))
+    for key in ("ns_method", "torch_adam"):  # other ways to compute the same update
+        params.pop(key, None)
+    shared = params.pop("lr", None)
+    return {
+        "lr": params.pop("muon_lr", 0.02 if shared is None else shared),
+        "adamw_lr": params.pop("adam_lr", 3e-4 if shared is None else shared),
+        "adamw_betas": params.pop("betas", (0.9, 0.95)),
+        "adamw_eps": params.pop("eps", 1e-10),
+        "weight_decay": 0.0,
+        **params,
+    }
+
+
+def warn_of_clipping(engine: Any, client: Any = None) -> None:
+    """Before DeepSpeed's Muon is replaced: the one way in which the update then changes."""
+    is_muon = isinstance(client, MuonWithAuxAdam) if client else engine.optimizer_name() == "muon"
+    if is_muon and engine.zero_optimization() and engine.gradient_clipping():
+        warnings.warn(
+            "Under ZeRO, DeepSpeed's Muon clips the orthogonalized update, and dsquant's clips the "
+            "gradient. Steps will be larger, so a rate that was tuned with gradient_clipping may "
+            "now be too high.",
+            stacklevel=1,
+        )

@@ -26,7 +26,8 @@ def install(optimizer: QuantizedOptimizer[Any]) -> None:
 
 
 def _rename_states(optimizer: Any, state_dict: dict[str, Any]) -> None:
-    names, states = [moment.name for moment in optimizer.moments], state_dict["state"]
+    groups, states = optimizer.param_groups, state_dict["state"]
+    names = [moment.name for group in groups for moment in optimizer.moments_of(group)]
     names += [master_weights.KEY] * any(master_weights.KEY in state for state in states.values())
     state_dict["state"] = {state_key(key, names): state for key, state in states.items()}
     for group in state_dict["param_groups"]:

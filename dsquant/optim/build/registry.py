@@ -11,6 +11,8 @@ from dsquant.errors import ConfigError
 from dsquant.optim import groups
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import arguments
+from dsquant.optim.matrices import hidden
+from dsquant.optim.muon import replicas_of
 from dsquant.utils import names
 
 CLASSES: dict[str, type[QuantizedOptimizer[Any]]] = {
@@ -34,13 +36,25 @@ def build(
         if model is None:
             raise ConfigError("optimizer.params.groups cannot be used here")
         parameters = groups.split_groups(model, parameters, **patterns.model_dump())
+    if cls is optim.Muon:
+        return _build_muon(parameters, settings, model)
     return cls(parameters, **settings)
+
+
+def _build_muon(
+    parameters: Iterable[Any], settings: dict[str, Any], model: torch.nn.Module | None
+) -> optim.Muon:
+    if settings.get("use_muon") is None:
+        parts = hidden.split(parameters, model)
+        # ZeRO fails on a group that is all frozen, as AdamW's is under LoRA.
+        parameters = [part for part in parts if hidden.trains(part)] or parts
+    return optim.Muon(parameters, **{"process_group": replicas_of(model)} | settings)
 
 
 def check(block: Mapping[str, Any]) -> QuantizedOptimizer[Any]:
     """Validate a block without a model. Returns its optimizer, on one empty parameter."""
     cls, settings, _ = _read(block)
-    return cls([torch.zeros(0)], **settings)
+    return cls([torch.zeros(0, 0)], **settings)
 
 
 def _read(

@@ -19,6 +19,7 @@ from dsquant.optim.adam import Adam, AdamW
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import registry
 from dsquant.optim.build.arguments import WITHOUT_EFFECT
+from dsquant.optim.muon import Muon
 from dsquant.optim.sgd import SGD
 from dsquant.utils import names
 
@@ -62,6 +63,7 @@ OF_TORCH: Counterparts = {
     torch.optim.Adam: lambda _: Counterpart(Adam),
     torch.optim.AdamW: lambda _: Counterpart(AdamW),
     torch.optim.SGD: lambda _: Counterpart(SGD),
+    torch.optim.Muon: lambda _: Counterpart(Muon, {"use_muon": True}),
 }
 
 
@@ -105,8 +107,8 @@ def require_known(kind: type, known: Counterparts = OF_TORCH) -> None:
         raise UnsupportedError(
             f"dsquant cannot replace {kind.__module__}.{kind.__qualname__}"
             + (f", a subclass of {base} that may update otherwise" if base else "")
-            + ". It can replace PyTorch's Adam, AdamW and SGD (Trainer's optim=adamw_torch)"
-            + (", and DeepSpeed's Adam and Lion." if len(known) > len(OF_TORCH) else ".")
+            + ". It can replace PyTorch's Adam, AdamW, SGD and Muon (Trainer's optim=adamw_torch)"
+            + (", and DeepSpeed's Adam, Lion and Muon." if len(known) > len(OF_TORCH) else ".")
         )
 
 

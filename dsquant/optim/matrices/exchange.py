@@ -66,7 +66,7 @@ def _length(pieces: Sequence[Piece]) -> int:
     return sum(piece.length for piece in pieces)
 
 
-def _slots(buffer: torch.Tensor, pieces: Sequence[Piece]) -> Sequence[torch.Tensor]:
+def _slots(buffer: torch.Tensor, pieces: Sequence[Piece]) -> tuple[torch.Tensor, ...]:
     return buffer[: _length(pieces)].split_with_sizes([piece.length for piece in pieces])
 
 

@@ -3,7 +3,8 @@
 import gc
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,16 @@ from dsquant.utils import log
 
 _HEADS = {"lm_head", "head", "classifier", "score"}
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
+_FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with some hundreds of frozen objects
 
 
 def shape_of(param: torch.Tensor) -> tuple[int, ...]:
     """ZeRO-3 shows a parameter as an empty vector."""
     return tuple(getattr(param, "ds_shape", param.shape))
+
+
+def _size(param: torch.Tensor) -> int:
+    return math.prod(shape_of(param))
 
 
 def split(given: Iterable[Any], model: nn.Module | None = None) -> list[Group]:
@@ -28,8 +34,8 @@ def split(given: Iterable[Any], model: nn.Module | None = None) -> list[Group]:
     A group that does not state it becomes up to two, with its other settings. Without `model`, the
     modules that own the parameters are searched for.
     """
-    given = list(given)
-    groups = given if given and isinstance(given[0], dict) else [{"params": given}]
+    given = _entries(given)
+    groups = given if not given or isinstance(given[0], dict) else [{"params": given}]
     groups = [{**group, "params": _entries(group["params"])} for group in groups]
     open_groups = [group for group in groups if group.get("use_muon") is None]
     params = [_tensor(entry) for group in open_groups for entry in group["params"]]
@@ -46,6 +52,10 @@ def split(given: Iterable[Any], model: nn.Module | None = None) -> list[Group]:
         kept = [half for half in halves.items() if half[1]] or [(False, [])]
         parted += [{**group, "params": entries, "use_muon": flag} for flag, entries in kept]
     return parted
+
+
+def trains(group: Group) -> bool:
+    return any(_tensor(entry).requires_grad for entry in group["params"])
 
 
 def _entries(params: Any) -> list[Any]:
@@ -67,7 +77,7 @@ def _kinds(
         whole_matrices.refuse_fsdp1(param)  # under which all would look like vectors
         dims = len(shape_of(param))
         kinds[param] = "vectors" if dims < 2 else "convolutions" if dims > 3 else None
-    if candidates := {param for param, kind in kinds.items() if kind is None}:
+    if candidates := {param for param, kind in kinds.items() if kind is None and _size(param)}:
         for module in _owners(candidates) if model is None else model.modules():
             for kind, others in _not_hidden(module):
                 # A tied head is both, and is called an embedding whichever is met first.
@@ -76,12 +86,21 @@ def _kinds(
     return kinds
 
 
-def _owners(params: Collection[torch.Tensor]) -> Iterator[nn.Module]:
+def _owners(params: set[torch.Tensor]) -> list[nn.Module]:
     """A parameter has no link to its modules, so look through all that are alive."""
+    modules, owned = [], set[torch.Tensor]()
     for each in gc.get_objects():
         is_module = issubclass(type(each), nn.Module) and "_modules" in vars(each)
-        if is_module and any(param in params for param in nn.Module.parameters(each)):
-            yield each
+        if is_module and (own := params.intersection(nn.Module.parameters(each))):
+            modules.append(each)
+            owned |= own
+    if owned != params and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+        warnings.warn(
+            "gc.freeze() may hide the model from Muon, which then takes embeddings and heads for "
+            "hidden matrices. Pass the model itself in place of its parameters.",
+            stacklevel=1,
+        )
+    return modules
 
 
 def _not_hidden(module: nn.Module) -> Iterator[tuple[str, Iterable[torch.Tensor]]]:
@@ -96,29 +115,27 @@ def _not_hidden(module: nn.Module) -> Iterator[tuple[str, Iterable[torch.Tensor]
         elif is_norm_or_bias(name, module, param):
             yield "vectors", [param]
     for name, child in module.named_children():
-        if name in _HEADS or _predicts_tokens(child, module):
+        if name in _HEADS:
             yield "heads", child.parameters()
         elif "embed" in name and hasattr(child, "weight"):  # a layer, with any adapters
             yield "embeddings", child.parameters()
+    if (head := _unnamed_head(module)) is not None:
+        yield "heads", head.parameters()
 
 
-def _predicts_tokens(layer: nn.Module, parent: nn.Module) -> bool:
-    """Whether it is the last linear layer, with an output for each row of the largest embedding."""
-    if not isinstance(layer, nn.Linear):
-        return False
-    modules = list(parent.modules())
-    tokens = max(
-        (each.num_embeddings for each in modules if isinstance(each, _EMBEDDINGS)), default=0
-    )
-    last = next(each for each in reversed(modules) if isinstance(each, nn.Linear))
-    return layer is last and layer.out_features == tokens
+def _unnamed_head(module: nn.Module) -> nn.Module | None:
+    """The last linear layer, if it has an output for each row of the largest embedding."""
+    below = list(module.modules())
+    tables = [(m.num_embeddings, m.embedding_dim) for m in below if isinstance(m, _EMBEDDINGS)]
+    linears = [each for each in below if isinstance(each, nn.Linear)]
+    tokens, width = max(tables, default=(0, 0))
+    # With as many tokens as the model is wide, a hidden layer would fit too.
+    return linears[-1] if linears and linears[-1].out_features == tokens != width else None
 
 
 def _announce(kinds: dict[torch.Tensor, str | None]) -> None:
     sizes = sorted(
-        (kind or "", math.prod(shape_of(param)))
-        for param, kind in kinds.items()
-        if param.requires_grad
+        (kind or "", _size(param)) for param, kind in kinds.items() if param.requires_grad
     )
     if not sizes or (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         return

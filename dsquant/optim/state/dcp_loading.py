@@ -29,7 +29,14 @@ from dsquant.tensors import QuantizedState, patching, stored
 _GROUP = re.compile(r"(((?:.*?\.)??)param_groups\..+\.)lr")
 _COUNTERS = ("step", "noise_key")
 # A checkpoint of another optimizer, or of ours with other settings, may lack these.
-_OPTIONAL_SETTINGS = ("bits", "seed", "master_bits", "maximize", "decoupled_weight_decay")
+_OPTIONAL_SETTINGS = (
+    "bits",
+    "seed",
+    "master_bits",
+    "maximize",
+    "decoupled_weight_decay",
+    "use_muon",
+)
 _ASIDE = "dsquant: entries to convert"
 
 

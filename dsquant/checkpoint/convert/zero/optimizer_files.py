@@ -135,7 +135,7 @@ def _saved_flats(model: ModelFiles, content: Any, groups: list[Group], where: st
 def _state_vectors(
     state: Any, kind: Kind, group: Group, master: torch.Tensor, flat: Flat, where: str
 ) -> dict[str, Vector]:
-    vectors = {m.name: _moment(state[m.name], m, flat.size, where) for m in kind.moments}
+    vectors = {m.name: _moment(state[m.name], m, flat.size, where) for m in kind.moments_of(group)}
     needed, correction = saved.correction_dtype(master.dtype, group), None
     name = f"{master_weights.KEY} of {where}"
     if master_weights.KEY in state:
@@ -197,7 +197,7 @@ def _rank_file(
     rank: int,
     allocate: Allocate,
 ) -> dict[str, Any]:
-    names = [moment.name for moment in source.kind.moments]
+    names = [moment.name for group in groups for moment in source.kind.moments_of(group)]
     names += [master_weights.KEY] * any(map(source.correction_dtype, groups))
     keys = [universal_guard.state_key(number, names) for number in range(len(flats))]
     part, dtype = WEIGHTS, source.master_dtype
@@ -244,7 +244,8 @@ def _partition(source: Saved, flat: Flat, rank: int, part: str) -> list[Segment]
 def _state(source: Saved, flat: Flat, rank: int, group: Group, allocate: Allocate) -> Any:
     """The noise key is left out, so that loading derives it from the partition's new place."""
     master = torch.empty(flat.size, device="meta")
-    placement = place(master, source.kind.moments, optimizers.bits_of(group), flat.world_size)
+    moments = source.kind.moments_of(group)
+    placement = place(master, moments, optimizers.bits_of(group), flat.world_size)
     state: dict[str, Any] = {}
     if optimizers.counts_steps(source.kind, group):
         state["step"] = source.steps[flat.group]
@@ -253,7 +254,7 @@ def _state(source: Saved, flat: Flat, rank: int, group: Group, allocate: Allocat
         state[master_weights.KEY] = master_weights.pack(
             segments.gather(parts, master.shape, dtype, allocate)
         )
-    for moment, codec in zip(source.kind.moments, placement.codecs, strict=True):
+    for moment, codec in zip(moments, placement.codecs, strict=True):
         parts = _partition(source, flat, rank, moment.name)
         if codec.quantized:
             state[moment.name] = stored.pack(

@@ -32,9 +32,9 @@ def read(folder: Path, model: ModelFiles) -> Saved:
         )
     kind = optimizers.kind_of(groups, where)
     shapes, steps = saved.shapes_by_group(model, groups, where), saved.Steps()
-    signs = {WEIGHTS: None, **{moment.name: moment.signed for moment in kind.moments}}
     found: dict[tuple[str, str], list[Segment]] = {}
     for number, group in enumerate(shapes):
+        signs = {WEIGHTS: None, **{m.name: m.signed for m in kind.moments_of(groups[number])}}
         for name, shape in group.items():
             files = folder / FOLDER / name
             parts = {path.stem for path in files.glob("*.pt")}
@@ -100,11 +100,12 @@ def files(
     }
     built: dict[str, Build] = {_COMMON: partial(_constant, common)}
     for flat, step in zip(flats, counters, strict=True):
+        moments = source.kind.moments_of(groups[flat.group])
         for name, shape in flat.shapes.items():
             if "/" in name or not name.strip("."):
                 raise UnsupportedError(f"the parameter {name!r} cannot give its name to a folder")
             built[f"{FOLDER}/{name}/step.pt"] = partial(_constant, step)
-            for part in (WEIGHTS, *(moment.name for moment in source.kind.moments)):
+            for part in (WEIGHTS, *(moment.name for moment in moments)):
                 values = source.segments(name, EXACT if part == WEIGHTS else part)
                 built[f"{FOLDER}/{name}/{part}.pt"] = partial(_dense, values, shape)
     return built
