@@ -168,8 +168,8 @@ def test_zero_trains_as_one_process(ranks, stage, count, offload, zero):
 @pytest.mark.parametrize(
     ("stage", "dtype", "offload"),
     [
-        (0, "fp16", False),
         (0, "bf16", False),
+        (1, "fp16", False),
         (1, "bf16, fp32 sums", False),
         (2, "fp16", False),
         (2, "bf16 master", False),
@@ -291,6 +291,7 @@ def refused_by_deepspeed():
             jobs.start(config, model, **arguments)
 
     config = jobs.make_config(2)
+    refused("fp16 and without ZeRO", jobs.make_config(0, "fp16"))
     refused(
         "torch_autocast in float16",
         config | {"torch_autocast": {"enabled": True, "dtype": "float16"}},

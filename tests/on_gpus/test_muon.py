@@ -11,7 +11,7 @@ from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical, parameters, snapshot, train
 
 STEPS = 2
-TOLERANCE = 0.05  # a GPU's products are in bfloat16, and the oracle's may be in float32
+TOLERANCE = 0.1  # for 8 bits and products in bfloat16, beside the oracle's float32
 
 
 def assert_as_unsharded(results, clip=jobs.CLIP):

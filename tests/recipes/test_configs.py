@@ -20,7 +20,7 @@ REPRESENTATIVE = (
     *("ddp_adamw8bit", "fsdp1_adamw8bit_flat_bf16", "hsdp_adamw8bit", "fsdp2_adamw8bit_offload"),
     *("fsdp2_adamw8bit_fp16", "fsdp2_sgd8bit", "zero0_adamw8bit", "zero1_adamw8bit"),
     *("zero2_adamw8bit_bf16_master24", "zero2_ademamix8bit", "zero2_lion8bit"),
-    "zero3_adamw4bit_groups",
+    *("zero3_adamw4bit_groups", "zero3_muon8bit"),
 )
 CONFIGS = [path if path.stem in REPRESENTATIVE else exhaustive(path) for path in configs()]
 ON_CPUS = [
@@ -28,9 +28,9 @@ ON_CPUS = [
     *("fsdp1_adamw8bit.yaml", exhaustive("zero2_adamw8bit_bf16.json")),
     "zero3_adamw4bit_offload.json",
 ]
-MOMENTS = {"DSQuantAdEMAMix": 3, "DSQuantLion": 1, "DSQuantSGD": 1}
 # Of the model's 70,336 parameters, those in embeddings, norms and biases.
 WIDE_SHARE = (316 * 64 + 960) / 70_336
+MOMENTS = {"DSQuantAdEMAMix": 3, "DSQuantLion": 1, "DSQuantSGD": 1, "DSQuantMuon": 1 + WIDE_SHARE}
 
 
 def least_state_bytes(optimizer):

@@ -53,6 +53,11 @@ def _reasons(engine: Any, optimizer: Muon) -> Iterator[str]:
     if engine.has_moe_layers:
         yield f"It does not support expert parallelism (AutoEP, or MoE layers). {instead}"
     if not engine.zero_optimization():
+        if engine.fp16_enabled():
+            yield (
+                "With fp16 and without ZeRO, DeepSpeed divides the gradients by a loss scale that "
+                "it has not applied, which defeats clipping. Use ZeRO stage 1, or bf16."
+            )
         return
     if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16:
         yield (

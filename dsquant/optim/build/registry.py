@@ -48,7 +48,8 @@ def _build_muon(
         parts = hidden.split(parameters, model)
         # ZeRO fails on a group that is all frozen, as AdamW's is under LoRA.
         parameters = [part for part in parts if hidden.trains(part)] or parts
-    return optim.Muon(parameters, **{"process_group": replicas_of(model)} | settings)
+    settings.setdefault("process_group", replicas_of(model))
+    return optim.Muon(parameters, **settings)
 
 
 def check(block: Mapping[str, Any]) -> QuantizedOptimizer[Any]:
