@@ -10,20 +10,33 @@ import json
 import statistics
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
 import convergence
+import pydantic
 import torch
 
 import dsquant
+from dsquant.config import MuonSettings
 
-# The bits of Muon's momentum, and of AdamW's moments. Float32 moments isolate the momentum's part.
-ARMS = [(32, 32), (8, 8), (4, 32), (4, 4)]
+# The bits of Muon's momentum, and of AdamW's moments. The last shows why 4 bits are refused.
+ARMS = [(32, 32), (8, 8), (4, 32)]
+
+
+class AnyBits(MuonSettings):
+    @pydantic.model_validator(mode="after")
+    def _momentum_has_8_bits(self) -> Self:
+        return self
+
+
+class Muon(dsquant.Muon):
+    _schema = AnyBits
 
 
 def make_optimizer(
     arm: tuple[int, int], params: Iterable[torch.Tensor], **settings: float
 ) -> dsquant.Muon:
-    optimizer = dsquant.Muon(params, adjust_lr_fn="match_rms_adamw", **settings)
+    optimizer = Muon(params, adjust_lr_fn="match_rms_adamw", **settings)
     for group in optimizer.param_groups:
         group["bits"] = arm[0] if group["use_muon"] else arm[1]
     return optimizer

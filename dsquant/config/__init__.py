@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from dsquant.config.optimizers import (
+    MUON_NEEDS_8_BITS,
     SMALLEST_QUANTIZED,
     AdamSettings,
     AdEMAMixSettings,

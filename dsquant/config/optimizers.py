@@ -8,6 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from dsquant.config.validation import Beta, Bits, Integer, MasterBits, NonNegative, Real, Steps
 
 SMALLEST_QUANTIZED = 4096
+MUON_NEEDS_8_BITS = (
+    "Muon's momentum cannot have bits=4, since orthogonalizing magnifies the rounding errors and "
+    'training gets worse. Use 8; a group with "use_muon": False may have 4'
+)
 
 
 class OptimizerSettings(BaseModel):
@@ -82,6 +86,12 @@ class MuonSettings(OptimizerSettings):
     adamw_lr: NonNegative | None = None
     adamw_betas: tuple[Beta, Beta] = (0.9, 0.95)
     adamw_eps: NonNegative = 1e-8
+
+    @pydantic.model_validator(mode="after")
+    def _momentum_has_8_bits(self) -> Self:
+        if self.bits == 4 and self.use_muon is not False:
+            raise ValueError(MUON_NEEDS_8_BITS)
+        return self
 
 
 class SGDSettings(OptimizerSettings):

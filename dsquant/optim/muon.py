@@ -44,6 +44,7 @@ class Muon(QuantizedOptimizer[MuonSettings]):
         params: As in PyTorch, or a model. One that DDP has wrapped brings its `process_group`.
         lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: As in
             PyTorch.
+        bits: 8 or 32. Only a group that takes AdamW's step may have 4.
         use_muon: True or False decides for all parameters, and as a group's key for that group's.
         adamw_lr, adamw_betas, adamw_eps: The `lr`, `betas` and `eps` of AdamW's groups, unless a
             group has its own. Without `adamw_lr` they take `lr`.
@@ -131,6 +132,10 @@ class Muon(QuantizedOptimizer[MuonSettings]):
         super().add_param_group(group)
         for key in _OF_ADAMW:
             del group[key]
+
+    def default_lr(self, group: Mapping[str, Any]) -> Any:
+        adamw_lr = None if group["use_muon"] else self.defaults["adamw_lr"]
+        return self.defaults["lr"] if adamw_lr is None else adamw_lr
 
     def _check_parameter(self, param: torch.Tensor, group: State, name: ParameterName) -> None:
         if group["use_muon"]:

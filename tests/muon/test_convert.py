@@ -88,6 +88,8 @@ def test_dcp_changes_its_bits_and_cannot_become_pytorchs_with_adamws_groups(tmp_
     )
     with pytest.raises(dsquant.DSQuantError, match="PyTorch's Muon has no groups"):
         convert(tmp_path / "old", tmp_path / "plain", "--optimizer", "torch")
+    with pytest.raises(dsquant.DSQuantError, match="group 0: Muon's momentum cannot have bits=4"):
+        convert(tmp_path / "old", tmp_path / "small", "--bits", 4)
 
 
 def test_dcp_goes_from_pytorchs_muon_and_back(tmp_path):

@@ -118,13 +118,12 @@ def test_16_bit_weights_keep_steps_that_are_below_their_precision():
     assert stochastic == pytest.approx(exact, rel=0.15)
 
 
-@pytest.mark.parametrize(("bits", "most"), [(8, 1.03), (4, 0.6)])
-def test_the_momentum_is_small(bits, most):
+def test_the_momentum_takes_about_a_byte_a_parameter():
     params = parameters((96, 576), (2, 8, 1536))
-    train(optimizer := dsquant.Muon(params, bits=bits, ns_steps=0), range(1))
+    train(optimizer := dsquant.Muon(params, ns_steps=0), range(1))
     report = dsquant.memory_report(optimizer)
     assert report.parameters == sum(param.numel() for param in params)
-    assert report.bytes_per_parameter <= most
+    assert report.bytes_per_parameter <= 1.03
 
 
 def muon_names(model, optimizer):
@@ -193,7 +192,7 @@ def test_groups_say_otherwise_and_keep_their_own_settings():
     model = jobs.Model()
     groups = [
         {"params": model.tokens.parameters(), "use_muon": True},
-        {"params": [model.experts], "use_muon": False, "betas": (0.8, 0.9), "lr": 0.5},
+        {"params": [model.experts], "use_muon": False, "betas": (0.8, 0.9), "lr": 0.5, "bits": 4},
         {"params": model.up.parameters(), "lr": 0.25, "adamw_lr": 0.125},
     ]
     optimizer = dsquant.Muon(groups, adamw_lr=0.003)
@@ -207,6 +206,7 @@ def test_groups_say_otherwise_and_keep_their_own_settings():
     ("settings", "words"),
     [
         ({"use_muon": True}, "needs matrices, and parameter 1 of group 0 has shape \\(8,\\)"),
+        ({"bits": 4}, "momentum cannot have bits=4"),
         ({"gradient_release": True}, "gradient_release is not supported"),
         ({"paged": True, "master_bits": 24}, "cannot page the corrections"),
         ({"adjust_lr_fn": "rms"}, "adjust_lr_fn"),

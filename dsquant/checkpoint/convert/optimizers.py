@@ -8,6 +8,7 @@ import torch
 
 from dsquant import optim
 from dsquant.checkpoint.convert.conversion import ConvertOptions
+from dsquant.config import MUON_NEEDS_8_BITS
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.kernels.rules import Moment
 from dsquant.optim.state import master_weights
@@ -150,8 +151,9 @@ def convert_groups(groups: Sequence[Group], kind: Kind, options: ConvertOptions)
                 raise UnsupportedError(f"group {number} has {key}={group[key]}; dsquant has not")
         foreign = {*defaults(kind, False), *_NEUTRAL} - defaults(kind, True).keys()
         converted.append({**_without(group, foreign), "bits": bits[number % len(bits)]})
-        if kind is MUON:
-            converted[-1].setdefault("use_muon", True)
+        is_muon = kind is MUON and converted[-1].setdefault("use_muon", True)
+        if is_muon and converted[-1]["bits"] == 4:
+            raise ConfigError(f"--bits, group {number}: {MUON_NEEDS_8_BITS}")
     return converted
 
 
