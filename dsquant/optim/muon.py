@@ -133,10 +133,6 @@ class Muon(QuantizedOptimizer[MuonSettings]):
         for key in _OF_ADAMW:
             del group[key]
 
-    def default_lr(self, group: Mapping[str, Any]) -> Any:
-        adamw_lr = None if group["use_muon"] else self.defaults["adamw_lr"]
-        return self.defaults["lr"] if adamw_lr is None else adamw_lr
-
     def _check_parameter(self, param: torch.Tensor, group: State, name: ParameterName) -> None:
         if group["use_muon"]:
             self._check_matrix(param, name, group.get("master_bits", 16))

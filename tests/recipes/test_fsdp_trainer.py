@@ -137,3 +137,16 @@ def test_an_overflow_on_one_rank_skips_the_step_and_a_save_then_changes_nothing(
     (whole, saved, resumed), _ = ranks(2).run(overflow_and_resume, strategy, tmp_path)
     assert whole == saved == resumed
     assert whole[-1] < whole[0]
+
+
+def rates_of_muon():
+    model = problem()[0]
+    block = {"type": "DSQuantMuon", "params": {"lr": 0.04, "adamw_lr": 0.004}}
+    config = Settings(strategy="ddp", optimizer=block, warmup_steps=2)
+    optimizer = FSDPTrainer(model, [model[0]], config).optimizer
+    assert optimizer.process_group.size() == 2
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+def test_the_warm_up_keeps_muons_two_rates_apart(ranks):
+    assert ranks(2).run(rates_of_muon) == [[0.02, 0.002]] * 2

@@ -75,6 +75,7 @@ class FSDPTrainer:
         self.optimizer: torch.optim.Optimizer = registry.build(
             config.optimizer, self._parameters, self.model
         )
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]  # Muon has two
         self.fixed_settings: dict[str, Any] = {
             "precision": config.precision,
             "warmup_steps": config.warmup_steps,
@@ -118,8 +119,8 @@ class FSDPTrainer:
 
     def _schedule_next_update(self) -> None:
         share = min((self._progress.updates + 1) / max(self._config.warmup_steps, 1), 1.0)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.optimizer.defaults["lr"] * share
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * share
 
     @torch.no_grad()
     def _unscale_and_clip(self) -> bool:

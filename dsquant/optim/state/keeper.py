@@ -103,10 +103,6 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         where = f"{type(self).__name__}, group {number}"
         return config.parse(self._schema, {**group, "lr": lr}, where)
 
-    def default_lr(self, group: Mapping[str, Any]) -> Any:
-        """The rate that the constructor's arguments give a group like this one."""
-        return self.defaults["lr"]
-
     def each_parameter(self) -> Iterator[tuple[torch.Tensor, Settings]]:
         """Every parameter, with its group's settings."""
         for number, group in enumerate(self.param_groups):
