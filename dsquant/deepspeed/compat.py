@@ -64,6 +64,21 @@ def has_keep_in_fp32() -> bool:
     return importlib.util.find_spec("deepspeed.runtime.keep_in_fp32") is not None
 
 
+def is_autoep_layer(module: torch.nn.Module) -> bool:
+    if not importlib.util.find_spec("deepspeed.module_inject.auto_ep_layer"):
+        return False
+    from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
+
+    return isinstance(module, AutoEPMoELayer)
+
+
+def model_rank(engine: Any) -> int:
+    """The "mp_rank" in the names of this rank's files. In 0.18, Ulysses' ranks have one too."""
+    if hasattr(engine, "checkpoint_mp_rank"):
+        return int(engine.checkpoint_mp_rank)
+    return 0 if engine.mpu is None else int(engine.mpu.get_model_parallel_rank())
+
+
 def refuse_mics(config: Mapping[str, Any]) -> None:
     """Old versions' MiCS partitions by a smaller group than the `ds_process_group` that we read."""
     zero = config.get("zero_optimization")

@@ -36,11 +36,28 @@ def vouch_for(engine: Any, optimizer: torch.optim.Optimizer) -> None:
         ZERO_SUPPORTED_OPTIMIZERS.append(type(optimizer))
 
 
-def model_parallel_size(mpu: Any) -> int:
+def is_parallel(engine: Any) -> bool:
+    """Whether the ranks may hold different parameters. Known once the model is set up."""
+    return bool(engine.mp_world_size > 1 or engine.has_moe_layers)
+
+
+def tensor_parallel_size(mpu: Any) -> int:
     if hasattr(mpu, "initialize_sequence_parallel"):  # Ulysses, whose ranks hold whole replicas
         return 1
-    tensor = bwc.bwc_tensor_model_parallel_world_size(mpu)
-    return int(tensor * bwc.bwc_pipeline_parallel_world_size(mpu))
+    return int(bwc.bwc_tensor_model_parallel_world_size(mpu))
+
+
+def tensor_parallel_group(mpu: Any) -> Any:
+    return bwc.bwc_tensor_model_parallel_group(mpu)
+
+
+def pipeline_stages(mpu: Any) -> int:
+    return int(bwc.bwc_pipeline_parallel_world_size(mpu))
+
+
+def is_partly_replicated(param: torch.Tensor) -> bool:
+    """A fused weight of multi-query attention under AutoTP, as in GPTBigCode."""
+    return hasattr(param, "_ds_replicated_kv_reducer")
 
 
 def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor, torch.Size]]:
@@ -56,6 +73,28 @@ def masters(engine: Any) -> Iterator[tuple[int, torch.Tensor, torch.Size]]:
     else:
         for number, group in enumerate(wrapper.param_groups):
             yield from ((number, p, p.shape) for p in group["params"] if _trains(engine, p))
+
+
+def named_masters(engine: Any) -> Iterator[tuple[torch.Tensor, str]]:
+    """Each tensor that the optimizer may step, with the name of the first parameter in it."""
+    wrapper = engine.optimizer
+    if hasattr(wrapper, "dp_process_group"):  # ZeRO, or BF16_Optimizer, which flattens too
+        flats = [master for _, master, _ in masters(engine)]
+        names = [next(iter(shapes)) for shapes in engine._get_zero_param_shapes()]
+    else:
+        flats = [param for group in wrapper.param_groups for param in group["params"]]
+        names = [name for group in stepped_parameters(engine) for name in group]
+    return zip(flats, names, strict=True)
+
+
+def stepped_parameters(engine: Any) -> list[dict[str, torch.Tensor]]:
+    """Without ZeRO, the parameters of each group. The 16-bit wrappers step copies of them."""
+    wrapper = engine.optimizer
+    lists = getattr(wrapper, "fp16_groups", None) or [g["params"] for g in wrapper.param_groups]
+    return [
+        {engine.param_names.get(param, f"#{n}"): param for n, param in enumerate(params)}
+        for params in lists
+    ]
 
 
 def _trains(engine: Any, param: torch.Tensor) -> bool:

@@ -24,6 +24,7 @@ _WEIGHTS = *_ENGINE, "jobs:LINEAR", *(f"weights.{name}:PATCHES" for name in _MOD
 FEATURES = {
     "the engine's set-up and checkpoints": _ENGINE,
     "ZeRO": ("optimizer.master_weights:PATCHES", "optimizer.parking:ENTRY"),
+    "tensor, pipeline and expert parallelism": ("parallel.flat_tensors:PATCHES",),
     "offload_states()": ("optimizer.parking:PATCHES",),
     "the one-pass offloaded step": ("optimizer.copy_back:PATCHES",),
     "the optimizer's state with NVMe": ("nvme.optimizer_offload:PATCHES",),
@@ -40,6 +41,7 @@ _SWAP = "deepspeed.runtime.swap_tensor"
 OWNERS = {
     "Engine": "deepspeed.runtime.engine.DeepSpeedEngine",
     "Stages1And2": "deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer",
+    "BF16_Optimizer": "deepspeed.runtime.bf16_optimizer.BF16_Optimizer",
     "Stage3": "deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3",
     "stage3": "deepspeed.runtime.zero.stage3",
     "Init": "deepspeed.runtime.zero.partition_parameters.Init",
@@ -76,7 +78,7 @@ class Patches:
         for target, wrapper, _ in self._pending:
             if not (original := getattr(*_split(target), None)):
                 yield f"there is no {_full_name(target)}"
-            elif not _takes_arguments_of(wrapper, original):
+            elif not _takes_arguments_of(wrapper, getattr(original, "fget", original)):
                 yield f"{_full_name(target)} now takes {inspect.signature(original)}"
         for short_name, names in self._needs.items():
             owner = pkgutil.resolve_name(OWNERS.get(short_name, short_name))
@@ -87,7 +89,7 @@ class Patches:
 
     def install(self) -> None:
         for target, wrapper, when in self._pending:
-            wrap(*_split(target), functools.partial(_call_if, when, wrapper) if when else wrapper)
+            _wrap(*_split(target), functools.partial(_call_if, when, wrapper) if when else wrapper)
         self._pending.clear()
 
 
@@ -134,6 +136,14 @@ def _full_name(target: str) -> str:
 def _split(target: str) -> tuple[Any, str]:
     owner, _, name = _full_name(target).rpartition(".")
     return pkgutil.resolve_name(owner), name
+
+
+def _wrap(owner: Any, name: str, wrapper: Method) -> None:
+    """Of a property, the getter is wrapped."""
+    if isinstance(original := getattr(owner, name), property):
+        setattr(owner, name, original.getter(functools.partial(wrapper, original.fget)))
+    else:
+        wrap(owner, name, wrapper)
 
 
 def _call_if(when: Method, wrapper: Method, original: Method, *args: Any, **kwargs: Any) -> Any:

@@ -115,31 +115,3 @@ def stock_job():
 
 def test_jobs_without_dsquant_pass_through(ranks):
     assert ranks(2).run(stock_job) == [torch.optim.AdamW] * 2
-
-
-def model_parallel(kind):
-    import deepspeed
-    from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
-
-    from dsquant.deepspeed import compat
-
-    compat.skip_shared_memory_op()
-    deepspeed.init_distributed()
-    config = make_config(1)
-    if kind == "PipelineModule":
-        model = deepspeed.pipe.PipelineModule(list(Network()), num_stages=2)
-        with pytest.raises(DSQuantError, match=r"Pipeline parallelism \(PipelineModule\)"):
-            start(config, model=model)
-    elif kind == "mpu":
-        grid = PipelineParallelGrid(PipeModelDataParallelTopology(num_pp=1, num_mp=2, num_dp=1))
-        refused(config, r"Tensor or pipeline parallelism \(mpu\)", mpu=grid)
-    else:
-        refused(
-            {**config, "tensor_parallel": {"autotp_size": 2}}, "Tensor parallelism .*autotp_size"
-        )
-
-
-@pytest.mark.parametrize("kind", ["PipelineModule", "mpu", "autotp"])
-def test_model_parallelism_is_refused_by_name(ranks, kind):
-    ranks(2).run(model_parallel, kind)
-    ranks(2).stop()  # DeepSpeed keeps the topology for the life of the process

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.checkpoints import checkpoint_files, stamps
 
 Shapes = Sequence[Mapping[str, Any]]
@@ -19,13 +20,38 @@ _KEYS_BELOW_STAGE_3 = {"round_robin_gradients": False, "parameter_alignment": Fa
 _KEYS_OF_STAGE_3 = {"sub_group_size": 10**9}
 
 
+def other_model_ranks(engine: Any, saved_ranks: int) -> str | None:
+    if saved_ranks == engine.mp_world_size:
+        return None
+    return (
+        f"has the model on {saved_ranks} tensor- or pipeline-parallel rank(s), and this run on "
+        f"{engine.mp_world_size}. Restore tensor_parallel.autotp_size, the mpu or the number of "
+        "stages; the optimizer's state is not resharded over them"
+    )
+
+
+def other_experts(engine: Any, zero_file: Mapping[str, Any]) -> str | None:
+    """The same shapes can hide other experts, or another partition of them."""
+    saved, ours = stamps.of(zero_file).get("experts"), checkpoint_files.expert_places(engine)
+    if saved in (None, ours):
+        return None
+    return (
+        f"has other experts on this rank: its expert-parallel and data-parallel ranks were {saved} "
+        f"and are {ours}. Restore the expert-parallel size and use_data_before_expert_parallelism"
+    )
+
+
 def other_partitioning(engine: Any, saved_stage: int, saved_ranks: int | None) -> str | None:
     stage, ranks = int(engine.zero_optimization_stage()), engine.seq_dp_world_size
     saved, ours = _describe(saved_stage, saved_ranks or ranks), _describe(stage, ranks)
     if saved == ours:
         return None
     key = "the number of ranks" if saved[:6] == ours[:6] else "zero_optimization.stage"
-    return f"was saved by {saved}, and this run is {ours}. Restore {key}; {_CONVERT}"
+    return f"was saved by {saved}, and this run is {ours}. Restore {key}{_or_convert(engine)}"
+
+
+def _or_convert(engine: Any) -> str:
+    return "" if internals.is_parallel(engine) else f"; {_CONVERT}"
 
 
 def _describe(stage: int, ranks: int) -> str:
@@ -47,7 +73,14 @@ def other_partitions(engine: Any, model: Mapping[str, Any], zero: Mapping[str, A
     if not difference:
         return None
     if changes := _changed_keys(engine, model["ds_config"]):
-        return f"was saved with {changes}, so {difference}. Restore the setting; {_CONVERT}"
+        return (
+            f"was saved with {changes}, so {difference}. Restore the setting{_or_convert(engine)}"
+        )
+    if engine.mp_world_size > 1 and not stamps.of(model):
+        return (
+            f"was saved without dsquant, which partitions replicas and shards apart: {difference}. "
+            "Start from its weights, with load_module_only=True below stage 3"
+        )
     return _blame_parameters(difference)
 
 
@@ -63,7 +96,7 @@ def _first_difference(
     engine: Any, model: Mapping[str, Any], saved: Shapes, ours: Shapes
 ) -> str | None:
     """A parameter may have a new name, as under a wrapper, unless that is another's old one."""
-    known_there = {*model["module"], *(name for flat in saved for name in flat)}
+    known_there = {*(model["module"] or ()), *(name for flat in saved for name in flat)}
     known_here = set(engine.param_names.values())
     absent: Mapping[str, Any] = {}
     for number, (old, new) in enumerate(itertools.zip_longest(saved, ours, fillvalue=absent)):

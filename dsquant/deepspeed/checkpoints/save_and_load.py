@@ -30,7 +30,7 @@ PATCHES = Patches(
         "Engine": "_get_rank_zero_ckpt_name _get_mp_rank_zero_checkpoint_names "
         "_get_expert_ckpt_name _get_optimizer_ckpt_name _get_zero_param_shapes "
         "_copy_recovery_script _load_checkpoint _load_zero_checkpoint "
-        "_commit_decoupled_checkpoint checkpoint_engine param_names"
+        "_commit_decoupled_checkpoint checkpoint_engine param_names mp_world_size"
     },
 )
 
@@ -70,7 +70,7 @@ def _load(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
     parking.before_load(engine)
     call = _bind(original, engine, *args, **kwargs)
     options, swapper = call.arguments, swapper_of(engine.optimizer)
-    if not checkpoint_files.is_resharded(engine):
+    if not engine.load_universal_checkpoint():
         options["tag"] = _agree_on_tag(engine, Path(options["load_dir"]), options["tag"])
         if options["tag"] is not None:
             _agree_on_files(engine, Path(options["load_dir"], str(options["tag"])), options)
@@ -102,7 +102,7 @@ def _zero_file_names(
 ) -> Any:
     """Each rank would look for every rank's file, which node-local storage does not have."""
     is_rigid = engine.loaded_checkpoint_dp_world_size == engine.seq_dp_world_size
-    if is_rigid and not checkpoint_files.is_resharded(engine):
+    if is_rigid and not engine.load_universal_checkpoint():
         return checkpoint_files.zero_file_names(engine, load_dir, tag, bf16_mode)
     return original(engine, load_dir, tag, bf16_mode)
 
@@ -172,12 +172,15 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
             raise CheckpointError(f"{folder} {problem}")
 
     path = checkpoint_files.model_file(engine, folder)
-    other_stage, other_name = (2, "") if stage == 3 else (3, "zero_pp_rank_0_")
-    other_path = folder / f"{other_name}mp_rank_00_model_states.pt"
+    other_path = checkpoint_files.first_model_file(folder, partitioned=stage != 3)
     if not path.exists() and other_path.exists():
         other = _read(engine, other_path)
-        other_stage *= bool(other["param_shapes"])
+        other_stage = (2 if stage == 3 else 3) * bool(other["param_shapes"])
         refuse(layout_check.other_partitioning(engine, other_stage, other["dp_world_size"]))
+    reads_partitions = stage == 3 or (stage and has_optimizer and not module_only)
+    if problem := layout_check.other_model_ranks(engine, _saved_model_ranks(engine, folder)):
+        refuse(problem if reads_partitions or loads_state else None)
+        return []  # DeepSpeed picks and merges the weights' files by rules of its own
     model = _read(engine, path, per_rank=stage == 3)
     if module_only and stage < 3:  # for which DeepSpeed takes a file that has little else
         model = {"global_steps": 0, "ds_config": {}, "optimizer": None, **model}
@@ -189,8 +192,9 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
     origins = [_Origin(path, stamps.of(model).get("id"), "global_steps", model["global_steps"])]
     for path in checkpoint_files.expert_files(engine, folder, loads_state):
         _require_sound(engine, path)
+    for path in checkpoint_files.layer_files(engine, folder):
+        _require_sound(engine, path)
 
-    reads_partitions = stage == 3 or (stage and has_optimizer and not module_only)
     is_elastic = stage < 3 and not loads_state and _is_elastic(model["ds_config"])
     if (reads_partitions and not is_elastic) or loads_state:
         saved_stage = 3 if stage == 3 else 2 * bool(model["param_shapes"])
@@ -202,11 +206,22 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
         path = checkpoint_files.zero_file(engine, folder)
         content = _read(engine, path, per_rank=True)
         optimizer = content["optimizer_state_dict"]
+        refuse(layout_check.other_experts(engine, content))
         refuse(layout_check.other_partitions(engine, model, optimizer))
         steps = [int(state["step"]) for state in _states(optimizer) if "step" in state]
         origins.append(_Origin(path, stamps.of(content).get("id"), "step", max(steps, default=0)))
     refuse(_other_optimizer(engine, folder, optimizer if loads_state else {}))
     return origins
+
+
+def _saved_model_ranks(engine: Any, folder: Path) -> int:
+    """From this rank's file, or else from rank 0's. The files are checked later."""
+    partitioned = engine.zero_optimization_partition_weights()
+    own = checkpoint_files.model_file(engine, folder)
+    for path in (own, checkpoint_files.first_model_file(folder, partitioned)):
+        with contextlib.suppress(Exception):  # a missing or damaged file may raise anything
+            return int(checkpoint_engine.mapped(str(path), "cpu")["mp_world_size"])
+    return int(engine.mp_world_size)
 
 
 def _is_elastic(config: Mapping[str, Any]) -> bool:

@@ -22,6 +22,8 @@ def stamping(engine: Any) -> Iterator[None]:
     stamp = {"version": VERSION, "id": save_id, "rank": engine.global_rank}
     if engine.optimizer and not engine.zero_optimization():  # ZeRO's files say this themselves
         stamp["groups"] = checkpoint_files.stepped_shapes(engine)
+    if places := checkpoint_files.expert_places(engine):
+        stamp["experts"] = places
 
     class Stamper(wrapt.ObjectProxy):  # type: ignore[type-arg]
         def save(self, state_dict: Any, path: str) -> Any:

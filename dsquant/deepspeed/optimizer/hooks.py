@@ -13,6 +13,7 @@ from dsquant.deepspeed.config import block
 from dsquant.deepspeed.internals import swapper_of
 from dsquant.deepspeed.optimizer import muon, parking, stock, universal_guard
 from dsquant.deepspeed.optimizer.refusals import refuse_unsupported
+from dsquant.deepspeed.parallel import set_up as parallel
 from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import ConfigError
 from dsquant.optim.base import QuantizedOptimizer
@@ -121,12 +122,16 @@ def _set_up(original: Method, engine: Any, client_optimizer: Any, model_paramete
     if isinstance(client, QuantizedOptimizer):
         muon.prepare(engine, client)
         internals.vouch_for(engine, client)
-    _install_for_zero(engine, isinstance(client, QuantizedOptimizer) or _built_from_config(engine))
+    quantized = isinstance(client, QuantizedOptimizer) or _built_from_config(engine)
+    _install_for_zero(engine, quantized)
+    if quantized:
+        parallel.prepare(engine, parameters)
     original(engine, client, parameters)
     parking.join(engine)
     muon.join(engine)
     if isinstance(engine.basic_optimizer, QuantizedOptimizer):
         _adopt_masters(engine, engine.basic_optimizer)
+        parallel.finish(engine)
         _keep_views_current(engine.optimizer, engine.basic_optimizer)
         if engine.zero_optimization():
             universal_guard.install(engine.basic_optimizer)

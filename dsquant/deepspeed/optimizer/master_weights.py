@@ -98,8 +98,9 @@ def _whole_correction(engine: Any, param: Any) -> torch.Tensor:
         return utils.safe_get_full_optimizer_state(param, master_weights.KEY)  # type: ignore[no-any-return]
     # Stage 3 would gather it as bfloat16.
     shard: torch.Tensor = utils.safe_get_local_optimizer_state(param, master_weights.KEY).int()
-    whole = shard.new_empty(internals.partition(engine)[1] * len(shard))
-    dist.all_gather_into_tensor(whole, shard, engine.optimizer.dp_process_group)
+    group = param.ds_process_group  # an expert's is smaller than the engine's
+    whole = shard.new_empty(deepspeed.comm.get_world_size(group) * len(shard))
+    dist.all_gather_into_tensor(whole, shard, group)
     return whole[: param.ds_numel].view(param.ds_shape)
 
 
@@ -108,6 +109,7 @@ def _set(engine: Any, param: Any, whole: torch.Tensor, key: str | None) -> None:
         param.set_full_hp_param(whole, key)
         return
     # Stage 3's setter of whole tensors needs a size that the ranks divide.
-    rank, ranks = internals.partition(engine)
+    group = param.ds_process_group
+    rank, ranks = deepspeed.comm.get_rank(group), deepspeed.comm.get_world_size(group)
     padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks))
     engine.optimizer.set_local_hp_param(padded.chunk(ranks)[rank], param, key)

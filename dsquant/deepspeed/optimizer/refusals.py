@@ -7,10 +7,6 @@ from dsquant.deepspeed import compat, internals, patching
 from dsquant.errors import UnsupportedError
 
 _BYPASS = "updates the weights with DeepSpeed's own Adam and would bypass the dsquant optimizer"
-_DRIFT = (
-    "puts replicated or tied parameters into the same blocks as a rank's own, so their copies "
-    "would drift apart"
-)
 
 
 def refuse_unsupported(engine: Any) -> None:
@@ -23,12 +19,11 @@ def _reasons(engine: Any) -> Iterator[str]:
     config = engine._config
     zero = config.zero_config
     yield from compat.refusals(engine)
-    if internals.is_pipeline(engine):
-        yield f"Pipeline parallelism (PipelineModule) {_DRIFT}. Use ZeRO stage 3."
-    elif engine.autotp_size() > 1:
-        yield f"Tensor parallelism (tensor_parallel.autotp_size) {_DRIFT}. Use ZeRO stage 3."
-    elif internals.model_parallel_size(engine.mpu) > 1:
-        yield f"Tensor or pipeline parallelism (mpu) {_DRIFT}. Use ZeRO stage 3."
+    if internals.pipeline_stages(engine.mpu) > 1 and not internals.is_pipeline(engine):
+        yield (
+            "With pipeline stages of the mpu's own, dsquant cannot tell which weights are tied "
+            "across them, and their copies would drift apart. Use a PipelineModule."
+        )
     for block in ("zenflow", "reflow"):
         if getattr(zero, block, None) is not None:
             yield f"zero_optimization.{block} {_BYPASS}. Remove it."

@@ -1,0 +1,1 @@
+"""A dsquant optimizer under tensor, pipeline and expert parallelism."""
