@@ -72,6 +72,20 @@ def is_autoep_layer(module: torch.nn.Module) -> bool:
     return isinstance(module, AutoEPMoELayer)
 
 
+def refuse_replaced_experts(engine: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Old AutoEP leaves the experts that it has discarded in an optimizer, and not the new ones."""
+    if not (is_old() and any(map(is_autoep_layer, engine.module.modules()))):
+        return
+    stepped = {param for group in optimizer.param_groups for param in group["params"]}
+    trained = {param for param in engine.module.parameters() if param.requires_grad}
+    if stepped - set(engine.module.parameters()) and trained - stepped:
+        raise UnsupportedError(
+            f"the optimizer holds the experts that AutoEP has replaced, so DeepSpeed "
+            f"{deepspeed.__version__} would not train the new ones. Name the optimizer in the "
+            "config and pass no model_parameters, or use DeepSpeed 0.20.3 or newer."
+        )
+
+
 def model_rank(engine: Any) -> int:
     """The "mp_rank" in the names of this rank's files. In 0.18, Ulysses' ranks have one too."""
     if hasattr(engine, "checkpoint_mp_rank"):

@@ -13,6 +13,7 @@ from torch import nn
 
 import dsquant  # noqa: F401
 from tests.engines import deepspeed_jobs
+from tests.support import assert_identical
 
 VOCABULARY, WIDTH, LENGTH = 131, 40, 8
 _DECODER = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 72}
@@ -57,12 +58,19 @@ class Job:
     bits: int | None = 8
     offload: str | None = None  # "cpu", or the folder for NVMe
     size: int = 2  # the degree of parallelism
+    wide: bool = False  # some tensors are large enough to swap
     client: bool = False  # an optimizer and a scheduler of the script's own
     block: dict = dataclasses.field(default_factory=dict)
     config: dict = dataclasses.field(default_factory=dict)
 
     def __str__(self):
-        words = [type(self).__name__, self.stage, self.dtype, self.bits, self.offload]
+        words = [
+            f"{type(self).__name__}{self.size}",
+            self.stage,
+            self.dtype,
+            self.bits,
+            self.offload,
+        ]
         words += ["client" * self.client, *self.block, *self.config]
         return "-".join(str(word) for word in words if word not in (None, ""))
 
@@ -98,6 +106,7 @@ class Job:
         if self.dtype == "fp16":
             config["fp16"]["initial_scale_power"] = 18
         if self.offload not in (None, "cpu"):
+            config["zero_optimization"]["sub_group_size"] = 2**18
             offload = {"device": "nvme", "nvme_path": str(self.offload)}
             config["zero_optimization"]["offload_optimizer"] = offload
         del config["scheduler"]
@@ -157,6 +166,8 @@ class AutoTP(Job):
         from dsquant.deepspeed import compat
 
         settings = transformers.LlamaConfig(**_DECODER, attention_bias=True, mlp_bias=True)
+        if self.wide:
+            settings.vocab_size = settings.intermediate_size = 7001
         model = transformers.LlamaForCausalLM(settings)
         config["tensor_parallel"] = {"autotp_size": self.size}
         if compat.is_before("0.19.6") and self.size > 1:  # whose engine does not shard by itself
@@ -306,6 +317,8 @@ class MoELayers(Job):
 class AutoEP(Job):
     def build(self, config):
         settings = transformers.MixtralConfig(**_DECODER, num_local_experts=4)
+        if self.wide:
+            settings.intermediate_size = 3500
         config["expert_parallel"] = {"enabled": True, "autoep_size": self.size}
         config["expert_parallel"] |= {"preset_model": "mixtral", "use_grouped_mm": False}
         return {"model": transformers.MixtralForCausalLM(settings)}
@@ -360,6 +373,13 @@ def trained_and_resumed(job, steps, folder):
     engine = job.start()
     engine.load_checkpoint(folder)
     return whole, (job.train(engine, range(steps - 3, steps)), job.weights(engine))
+
+
+def assert_resumed_exactly(runs):
+    """Takes each rank's result of `trained_and_resumed`, and returns those of the whole run."""
+    for (losses, weights), resumed in runs:
+        assert_identical(resumed, (losses[-3:], weights))
+    return [whole for whole, _ in runs]
 
 
 def drifted(weights_by_rank):

@@ -150,7 +150,11 @@ def test_a_model_that_does_not_fit_the_config_is_named(ranks, tmp_path, short, b
     assert "only adapters can be trained" in error(full, tmp_path / "packed")
 
 
-def test_accumulation_that_deepspeed_does_not_manage_is_refused(ranks, tmp_path, short):
-    engine = edited(ZERO3, tmp_path, '"lora"', '"managed_gradient_accumulation": false, "lora"')
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("managed_gradient_accumulation", "false"), ("tensor_parallel", '{"autotp_size": 2}')],
+)
+def test_what_the_recipes_loop_cannot_serve_is_refused(ranks, tmp_path, short, key, value):
+    engine = edited(ZERO3, tmp_path, '"lora"', f'"{key}": {value}, "lora"')
     message = error_of(ranks, *engine, *short, "--steps", 1, "--output", tmp_path / "run")
-    assert "Remove managed_gradient_accumulation" in message
+    assert f"Remove {key}" in message

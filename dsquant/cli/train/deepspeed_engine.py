@@ -68,6 +68,11 @@ class DeepSpeedTrainer:
                 "the recipe does not read universal checkpoints. Remove checkpoint.load_universal; "
                 "`dsquant convert` makes a checkpoint for another number of ranks."
             )
+        if int((config.get("tensor_parallel") or {}).get("autotp_size") or 1) > 1:
+            raise ConfigError(
+                "the recipe gives each rank other data, and tensor-parallel ranks need the same. "
+                "Remove tensor_parallel.autotp_size, or train with Trainer or your own script."
+            )
         if not config.get("managed_gradient_accumulation", True):
             raise ConfigError(
                 "the recipe calls step() after each micro-batch, and leaves accumulation to "

@@ -24,6 +24,11 @@ def _reasons(engine: Any) -> Iterator[str]:
             "With pipeline stages of the mpu's own, dsquant cannot tell which weights are tied "
             "across them, and their copies would drift apart. Use a PipelineModule."
         )
+    if internals.is_pipeline(engine) and engine.bfloat16_enabled() and not zero.stage:
+        yield (
+            "With a PipelineModule in bf16 and without ZeRO, DeepSpeed cannot load the optimizer's "
+            "state that it saves. Use ZeRO stage 1."
+        )
     for block in ("zenflow", "reflow"):
         if getattr(zero, block, None) is not None:
             yield f"zero_optimization.{block} {_BYPASS}. Remove it."

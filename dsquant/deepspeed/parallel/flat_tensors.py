@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import compat, internals
 from dsquant.deepspeed.parallel import replicas
 from dsquant.deepspeed.parallel.replicas import Kind
 from dsquant.deepspeed.parallel.split_optimizer import Group, SplitOptimizer
@@ -38,6 +38,7 @@ def _is_split(zero: Any) -> bool:
 @PATCHES.wraps("Engine._do_optimizer_sanity_check")
 def _check(original: Method, engine: Any, basic_optimizer: Any) -> Any:
     """The first moment at which both the sharded model and the optimizer exist."""
+    compat.refuse_replaced_experts(engine, basic_optimizer)
     replicas.check(engine, basic_optimizer)
     return original(engine, basic_optimizer)
 

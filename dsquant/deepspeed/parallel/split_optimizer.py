@@ -67,8 +67,11 @@ class SplitOptimizer(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self._self_parts
 
     @param_groups.setter
-    def param_groups(self, parts: list[Part]) -> None:  # ZeRO steps one at a time
-        self._self_parts = parts
+    def param_groups(self, groups: list[Any]) -> None:
+        if all(isinstance(group, Part) for group in groups):  # ZeRO steps one at a time
+            self._self_parts = groups
+        else:  # a script assigns to the groups of ZeRO's optimizer
+            self.__wrapped__.param_groups = groups
 
     def hand_over_masters(self) -> None:
         """ZeRO has put a master tensor in place of each part's parameters."""

@@ -64,6 +64,10 @@ class ModelFiles:
             )
         if first.get("mp_world_size", 1) != 1:
             raise UnsupportedError(f"{self.paths[0]}: model parallelism is not converted")
+        if first.get("num_experts"):  # stage 3 gives them no files of their own
+            raise UnsupportedError(
+                f"{self.paths[0]}: checkpoints of mixtures of experts are not converted"
+            )
         self.states = [first]
         self._save_id = stamps.of(first).get("id")
         first.pop(stamps.KEY, None)  # converted files carry no save id
