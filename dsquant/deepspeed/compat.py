@@ -138,6 +138,11 @@ def zero_the_padding(zero: Any) -> None:
             param.ds_tensor.data[max(param.ds_numel - start, 0) :] = 0
 
 
+def is_last_micro_batch(zero: Any) -> bool:
+    boundary = zero.is_gradient_accumulation_boundary  # a flag in 0.18, and later a method
+    return bool(boundary() if callable(boundary) else boundary)
+
+
 def check_gradients(engine: Any) -> None:
     """Old ZeRO skips a step whose gradients are not finite only in fp16, or if it is told to."""
     if is_old() and engine.zero_optimization() and not engine.fp16_enabled():

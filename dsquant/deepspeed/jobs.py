@@ -51,7 +51,7 @@ def _adopt_swappers(model: nn.Module) -> None:
         from dsquant.deepspeed.nvme.parameter_swapper import ParameterSwapper
 
         for swapper in swappers:
-            ParameterSwapper.adopt(swapper)
+            ParameterSwapper.adopt(swapper, model.parameters())
 
 
 def _has_quantized_weights(model: nn.Module | None, config: Mapping[str, Any]) -> bool:

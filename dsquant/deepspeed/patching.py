@@ -23,7 +23,11 @@ _WEIGHTS = *_ENGINE, "jobs:LINEAR", *(f"weights.{name}:PATCHES" for name in _MOD
 # Each feature's patches, in this package. Later ones wrap earlier ones.
 FEATURES = {
     "the engine's set-up and checkpoints": _ENGINE,
-    "ZeRO": ("optimizer.master_weights:PATCHES", "optimizer.parking:ENTRY"),
+    "ZeRO": (
+        "optimizer.master_weights:PATCHES",
+        "optimizer.parking:ENTRY",
+        "optimizer.unused_gradients:PATCHES",
+    ),
     "tensor, pipeline and expert parallelism": ("parallel.flat_tensors:PATCHES",),
     "offload_states()": ("optimizer.parking:PATCHES",),
     "the one-pass offloaded step": ("optimizer.copy_back:PATCHES",),

@@ -40,13 +40,17 @@ def forget_topology():
     for name, value in vars(groups).items():
         if name.startswith("_EXPERT_") and isinstance(value, dict):
             value.clear()
-    groups.mpu = groups.mesh_device = None
+    groups.mpu = groups.mesh_device = groups._WORLD_GROUP = None
     groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = None
     groups._DATA_PARALLEL_GROUP = None
     parallel_state_sp._SEQUENCE_PARALLEL_GROUP = None
     parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
     layers.set_autotp_mode(training=False)
     transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._local_mapping.clear()  # of Ulysses
+    if dist.is_initialized():  # each gloo group has a thread that polls
+        dist.barrier()
+        for group in list(dist.distributed_c10d._world.pg_map)[1:]:
+            dist.destroy_process_group(group)
 
 
 @dataclasses.dataclass
@@ -90,7 +94,7 @@ class Job:
         config = self._config()
         torch.manual_seed(0)
         arguments = self.build(config)
-        params = list(arguments["model"].parameters())
+        params = list(arguments["model"].parameters())[::-1]  # which moves a tied weight
         if self.client:
             groups = [{"params": [p for p in params if p.dim() > 1]}]
             groups.append({"params": [p for p in params if p.dim() == 1], "weight_decay": 0.0})
@@ -276,6 +280,14 @@ class Pipeline(Job):
         if name.endswith("shift"):
             return f"{name} of stage {engine.stage_id}"
         return super().label(engine, name, param)
+
+
+class EmbeddingAlone(Pipeline):
+    """The first stage has nothing else, so it has fewer flat tensors than the second."""
+
+    def layers(self, group=None):
+        first, *others = super().layers(group)
+        return [first, *[torch.clone] * 3, *others[3:]]
 
 
 class DualPipeV(Pipeline):

@@ -1,6 +1,7 @@
 """The checks before a load, and `dsquant convert`, under each parallelism."""
 
 import dataclasses
+import os
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dsquant import DSQuantError
-from tests.convert.support import convert, flip_a_bit
+from tests.convert.support import convert
 from tests.parallel.jobs import AutoEP, AutoTP, DualPipeV, Megatron, MoELayers, Pipeline, Ulysses
 from tests.support import assert_identical, from_deepspeed
 
@@ -65,7 +66,7 @@ def test_convert_refuses_by_name_and_one_ranks_bad_file_stops_all(
     pool.run(saved, job, folder)
     with pytest.raises(DSQuantError, match=f"checkpoints of {name} .* are not converted"):
         convert(folder, tmp_path / "converted", "--bits", 4)
-    flip_a_bit(folder / "tag" / file, after=b"data/0")
+    os.truncate(folder / "tag" / file, 1000)
     pool.run(refused, job, folder, f"{file}.* Nothing was loaded")
     (folder / "tag" / file).unlink()
     pool.run(refused, job, folder, f"{file} is missing")
@@ -144,6 +145,6 @@ def test_deepspeeds_own_checkpoint_of_experts_is_continued(parallel_ranks, tmp_p
 @SINCE_19
 def test_a_checkpoint_of_ulysses_converts_like_any_other(parallel_ranks, tmp_path):
     expected, _ = parallel_ranks(2).run(saved, Ulysses(2), tmp_path / "saved")
-    folder = convert(tmp_path / "saved", tmp_path / "converted", "--world-size", 1, "--stage", 3)
-    (found,) = parallel_ranks(1).run(loaded, Ulysses(3, size=1), folder)
+    folder = convert(tmp_path / "saved", tmp_path / "converted", "--world-size", 1)
+    (found,) = parallel_ranks(1).run(loaded, Ulysses(2, size=1), folder)
     assert_identical(found, expected)

@@ -6,6 +6,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.simulated_gpu import BACKEND, NAME, runtime
@@ -38,6 +39,14 @@ def install():
         for name in (*RETURNING, *OTHERS):
             kernel = functools.partial(_collective, name)
             _library.impl(name, kernel, "PrivateUse1", allow_override=True)
+    device_mesh.split_group = _refuse_to_split
+
+
+def _refuse_to_split(**_):
+    """In PyTorch's words, on which DeepSpeed's AutoTP makes new groups instead."""
+    raise RuntimeError(
+        "No backend for the parent process group or its backend does not support splitting"
+    )
 
 
 def _check(tensor):

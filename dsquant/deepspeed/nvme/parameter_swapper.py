@@ -5,7 +5,7 @@ import os
 import shutil
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import (
 )
 from deepspeed.runtime.zero import partition_parameters
 
+from dsquant.deepspeed import compat
 from dsquant.deepspeed.nvme import aio, swap_checksums
 from dsquant.deepspeed.nvme.swap_folders import SwapFolder, nvme_path_of
 from dsquant.deepspeed.patching import Method, Patches
@@ -67,8 +68,8 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
         self._start_checking()
 
     @classmethod
-    def adopt(cls, swapper: Any) -> None:
-        """Make DeepSpeed's swapper one of these. The size of its buffers stays."""
+    def adopt(cls, swapper: Any, params: Iterable[Any]) -> None:
+        """Make DeepSpeed's swapper, which holds some of `params`, one of these, at its size."""
         if isinstance(swapper, cls):
             return
         swapper.synchronize_reads()
@@ -81,6 +82,18 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
             swapper.id_to_path[key] = os.path.join(swapper.swap_folder, os.path.basename(old))
             swap_checksums.note_file(swapper.id_to_path[key])
         swapper._start_checking()
+        for param in filter(is_in_our_swapper, params) if compat.is_old() else ():
+            if param.nvme_swapper is swapper:
+                swapper._clear_padding(param)
+
+    def _clear_padding(self, param: Any) -> None:
+        """Old versions write there whatever their buffer held, and masters are copied from it."""
+        size = param.ds_tensor.ds_numel
+        used = max(param.ds_numel - torch.distributed.get_rank(param.ds_process_group) * size, 0)
+        if used < size:
+            partition = self.mapped(param).clone()
+            partition[used:] = 0
+            self.overwrite(param, partition)
 
     def _start_checking(self) -> None:
         self._inherited = set(self.id_to_path)  # whose parameters may be another model's

@@ -16,7 +16,6 @@ from dsquant.utils.ranks import gather_objects
 
 Kinds = Mapping[torch.Tensor, Kind]
 
-_KINDS: weakref.WeakKeyDictionary[Any, Kinds] = weakref.WeakKeyDictionary()  # by optimizer
 _MOST_GROUPS: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # on any rank
 _ABSENT = Kind(replicated=False, tied="", experts="")  # of a parameter outside the model
 
@@ -29,6 +28,10 @@ PATCHES = Patches(
         "Stages1And2": "bit16_groups params_in_partition averaged_gradients is_moe_param_group",
     },
 )
+
+
+def _is_given_kinds(zero: Any) -> bool:
+    return hasattr(zero.optimizer, "kinds_to_flatten")
 
 
 def _is_split(zero: Any) -> bool:
@@ -48,9 +51,10 @@ def _flatten_by_kind(original: Method, engine: Any, optimizer: Any) -> Any:
     """ZeRO would put shards, replicas and tied weights into the same blocks."""
     kinds = replicas.kinds(engine)
     if engine.zero_optimization_partition_weights():
-        if engine.mp_world_size > 1:  # stage 3 separates the experts itself
-            _KINDS[optimizer] = kinds
-        return original(engine, optimizer)
+        if engine.mp_world_size == 1:  # stage 3 separates the experts itself
+            return original(engine, optimizer)
+        with overriding(optimizer, kinds_to_flatten=kinds):
+            return original(engine, optimizer)
     parts = [_parts(group, kinds) for group in optimizer.param_groups]
     split = SplitOptimizer(optimizer, parts)
     zero = original(engine, split)
@@ -75,10 +79,10 @@ def _parts(group: Group, kinds: Kinds) -> list[Group]:
     ]
 
 
-@PATCHES.wraps("Stage3._create_fp16_sub_groups", when=lambda zero: zero.optimizer in _KINDS)
+@PATCHES.wraps("Stage3._create_fp16_sub_groups", when=_is_given_kinds)
 def _sub_groups_by_kind(original: Method, zero: Any, params_group: list[torch.Tensor]) -> Any:
     """A sub-group is one flat tensor."""
-    by_kind = _by_kind(params_group, _KINDS[zero.optimizer])
+    by_kind = _by_kind(params_group, zero.optimizer.kinds_to_flatten)
     return [sub_group for params in by_kind.values() for sub_group in original(zero, params)]
 
 
