@@ -19,8 +19,9 @@ import torch
 import dsquant
 from dsquant.config import MuonSettings
 
-# The bits of Muon's momentum, and of AdamW's moments. The last shows why 4 bits are refused.
-ARMS = [(32, 32), (8, 8), (4, 32)]
+# The bits of Muon's momentum, and of AdamW's moments. Float32 moments isolate the momentum's
+# part, and the last pair shows why 4 bits are refused.
+ARMS = [(32, 32), (8, 8), (8, 32), (4, 32)]
 
 
 class AnyBits(MuonSettings):

@@ -47,6 +47,8 @@ def test_zero_is_resharded(ranks, tmp_path, old, new, bits):
     weights, moments = ranks(old[1]).run(saves, source, tmp_path / "old")[0]
     options = "--stage", new[0], "--world-size", new[1], "--bits", bits
     output = convert(tmp_path / "old", tmp_path / "new", *options)
+    with pytest.raises(dsquant.DSQuantError, match="no Muon loads the universal format"):
+        convert(tmp_path / "old", tmp_path / "universal", "--universal")
     found = ranks(new[1]).run(resumes, target, output)[0]
     assert_identical(found[0], weights)
     assert_moments_close(found[1], moments, bits)

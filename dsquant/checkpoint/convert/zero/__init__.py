@@ -68,6 +68,10 @@ def _config(saved: Mapping[str, Any], options: ConvertOptions) -> dict[str, Any]
 
 def _groups(source: Saved, options: ConvertOptions) -> list[Group]:
     if options.universal:
+        if source.kind is optimizers.MUON:
+            raise UnsupportedError(
+                "no Muon loads the universal format. Leave out --universal, and give --world-size."
+            )
         reason = "the universal format is float32, for any world size"
         options.refuse(["bits", "optimizer", "world_size"], reason)
         optimizer = "torch" if source.kind.plain else "dsquant"
