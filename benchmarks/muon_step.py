@@ -97,12 +97,14 @@ def main() -> None:
         compare("as it is", args.width // 2, 1, 2)  # smaller, since emulating is slow
         compare("products in float32", args.width, args.layers, args.repeats, in_float32=True)
 
-    print("\n| Ranks | Busiest rank's share of the products | Its step, ms |\n|---:|---:|---:|")
+    print("\n| Ranks | Busiest rank's share of the products | Its step, ms |")
+    print("|---:|---:|---:|", flush=True)
     most = 4 if ON_CPU else torch.accelerator.device_count()
     for ranks in (2**n for n in range(most.bit_length())):
         with tempfile.TemporaryDirectory() as folder:
-            print(end="", flush=True)
-            torch.multiprocessing.spawn(on_rank, (ranks, str(Path(folder) / "store"), args), ranks)
+            given = ranks, str(Path(folder) / "store"), args
+            method = "fork" if ON_CPU else "spawn"  # a fork spares each rank its imports
+            torch.multiprocessing.start_processes(on_rank, given, ranks, start_method=method)
 
 
 if __name__ == "__main__":

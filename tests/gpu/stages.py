@@ -18,6 +18,7 @@ KERNEL_TESTS = (
     "tests/kernels/test_codecs.py",
     "tests/optim/test_paged.py",
     "tests/optim/test_master_bits.py",
+    "tests/muon/test_optimizer.py",
     "tests/tensors/test_state.py",
     "tests/kernels/test_integers.py",
     "tests/formats/test_zero_points_and_tables.py",

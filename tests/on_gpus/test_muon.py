@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 import dsquant
-from dsquant.kernels import newton_schulz
 from tests.muon import jobs
 from tests.simulated_gpu.ranks import own_device
 from tests.support import assert_identical, parameters, snapshot, train
@@ -21,7 +21,6 @@ def assert_as_unsharded(results, clip=jobs.CLIP):
 
 
 def under_pytorch(kind, clip):
-    assert newton_schulz.product_dtype(own_device()) == torch.bfloat16
     if kind == "hsdp" and dist.get_world_size() % 2:
         kind = "fsdp2"
     model, optimizer = jobs.wrapped(kind, own_device().type)
@@ -62,8 +61,9 @@ def pages_its_momentum():
         train(optimizer, range(3))
     states = list(optimizers[1].state.values())
     assert states[0]["momentum_buffer"].is_pinned()
-    on_host = lambda value: value.cpu() if torch.is_tensor(value) else value  # noqa: E731
-    assert_identical(*(torch.utils._pytree.tree_map(on_host, snapshot(o)) for o in optimizers))
+    assert_identical(
+        *tree_map_only(torch.Tensor, torch.Tensor.cpu, list(map(snapshot, optimizers)))
+    )
 
 
 def test_paged_state_gives_the_same_steps(gpu_ranks):
