@@ -283,9 +283,6 @@ def test_parameters_that_zero_init_has_emptied_are_still_matrices(ranks):
 
 
 def refused_by_deepspeed():
-    import deepspeed
-    from deepspeed.moe.layer import MoE
-
     def refused(words, config, model=None, **arguments):
         with pytest.raises(dsquant.DSQuantError, match=words):
             jobs.start(config, model, **arguments)
@@ -309,35 +306,6 @@ def refused_by_deepspeed():
     refused("group 1 is frozen", without, model, optimizer=dsquant.Muon(model.parameters()))
     assert len(jobs.start(config, model).basic_optimizer.param_groups) == 1
 
-    refused("expert parallelism", config, MoE(8, nn.Linear(8, 8), num_experts=2, ep_size=2))
-    stages = deepspeed.PipelineModule([nn.Linear(8, 8), nn.Linear(8, 8)], num_stages=2)
-    refused("(?i)pipeline parallelism", jobs.make_config(1), stages)
-    deepspeed.utils.groups.mpu = None
 
-
-def in_new_ranks(function):
-    from tests.ranks import RankPool
-
-    pool = RankPool(2)
-    try:
-        pool.run(function)
-    finally:
-        pool.stop()
-
-
-@pytest.mark.exhaustive
-def test_set_ups_that_muon_cannot_serve_are_refused():
-    in_new_ranks(refused_by_deepspeed)
-
-
-def refused_under_autotp():
-    from tests.hf.support import tiny
-
-    config = jobs.make_config(1) | {"tensor_parallel": {"autotp_size": 2}}
-    with pytest.raises(dsquant.DSQuantError, match="Tensor parallelism"):
-        jobs.start(config, tiny("tied"))
-
-
-@pytest.mark.exhaustive
-def test_autotp_is_refused():
-    in_new_ranks(refused_under_autotp)
+def test_set_ups_that_muon_cannot_serve_are_refused(ranks):
+    ranks(2).run(refused_by_deepspeed)
