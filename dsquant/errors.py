@@ -19,3 +19,7 @@ class UnsupportedError(DSQuantError, RuntimeError):
 
 class SwapError(DSQuantError, OSError):
     """A file that holds offloaded tensors cannot be read or written in full."""
+
+
+class WidthError(ConfigError):
+    """A weight's shape does not divide into its format's groups."""

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from dsquant.errors import ConfigError
+from dsquant.errors import ConfigError, WidthError
 from dsquant.formats import minifloats
 from dsquant.formats.minifloats import ROTATION_SIZES, ROTATIONS, BlockCodec
 from dsquant.formats.packing import Packing, Part, Parts
@@ -48,7 +48,7 @@ class Fp4Packing(Packing):
         if group_size not in (None, block):
             raise ConfigError(f"group_size={group_size!r}: {format} has groups of {block} only")
         if activations and shape[input_dim] % block:
-            raise ConfigError(f"groups of {block} do not divide its {shape[input_dim]} inputs")
+            raise WidthError(f"groups of {block} do not divide its {shape[input_dim]} inputs")
         # Measured: a rotation lowers the loss only where inputs are rounded to MXFP4.
         rotated = activations and format == "mxfp4" and input_dim == len(shape) - 1
         rotation = "hadamard" if rotated else "identity"
@@ -63,7 +63,7 @@ class Fp4Packing(Packing):
         if type(self.activations) is not bool:
             raise ConfigError(f"activations={self.activations!r}: should be true or false")
         if self.shape[-1] % self._group:
-            raise ConfigError(
+            raise WidthError(
                 f"{self.format}'s groups of {self._group} do not divide the width of shape "
                 f"{self.shape}. Exclude the layer."
             )

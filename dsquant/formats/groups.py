@@ -4,10 +4,11 @@ import abc
 import dataclasses
 import math
 
-from dsquant.errors import ConfigError
+from dsquant.errors import ConfigError, WidthError
 from dsquant.formats.packing import Packing
 
 DEFAULT_GROUP_SIZE = 64
+_SMALLEST_DEFAULT = 16  # below it, the scales take as much as 4-bit codes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +19,15 @@ class GroupedPacking(Packing):
     group_dim: int
 
     @staticmethod
-    def groups(rank: int, input_dim: int, size: int | None, dim: int | None) -> tuple[int, int]:
-        """`group_size` and `group_dim`, with their defaults."""
-        dim = input_dim if dim is None else dim
-        is_negative = type(dim) is int and -rank <= dim < 0
-        return DEFAULT_GROUP_SIZE if size is None else size, dim + rank if is_negative else dim
+    def groups(
+        shape: tuple[int, ...], input_dim: int, size: int | None, dim: int | None
+    ) -> tuple[int, int]:
+        """`group_size` and `group_dim`. The default size shrinks to divide the width."""
+        dim, width = input_dim if dim is None else dim, 0
+        if type(dim) is int and -len(shape) <= dim < len(shape):
+            dim, width = dim % len(shape), shape[dim]
+        default = max(math.gcd(DEFAULT_GROUP_SIZE, width), _SMALLEST_DEFAULT)
+        return default if size is None else size, dim
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -32,12 +37,12 @@ class GroupedPacking(Packing):
         if type(dim) is not int or not 0 <= dim < len(self.shape):
             raise ConfigError(f"group_dim={dim!r}: should be a dimension of shape {self.shape}")
         if self.shape[dim] % size:
-            raise ConfigError(
+            raise WidthError(
                 f"group_size={size} does not divide dimension {dim} of shape {self.shape}; "
                 f"{math.gcd(size, self.shape[dim])} would"
             )
         if self.bits == 4 and self.shape[-1] % 2:
-            raise ConfigError(
+            raise WidthError(
                 f"{self.format} packs pairs, so shape {self.shape} must end in an even size"
             )
 

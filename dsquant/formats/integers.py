@@ -37,7 +37,7 @@ class IntegerPacking(GroupedPacking):
         symmetric: bool = False,
         deepspeed_codes: bool = False,
     ) -> Self:
-        groups = cls.groups(len(shape), input_dim, group_size, group_dim)
+        groups = cls.groups(shape, input_dim, group_size, group_dim)
         return cls(format, shape, dtype, *groups, symmetric, deepspeed_codes)
 
     def __post_init__(self) -> None:

@@ -50,7 +50,7 @@ class TablePacking(GroupedPacking):
         group_size: int | None,
         group_dim: int | None = None,
     ) -> Self:
-        return cls(format, shape, dtype, *cls.groups(len(shape), input_dim, group_size, group_dim))
+        return cls(format, shape, dtype, *cls.groups(shape, input_dim, group_size, group_dim))
 
     @property
     def bits(self) -> int:

@@ -55,8 +55,7 @@ class QuantizedTensor(torch.Tensor):
         result = cls._handlers.get(func, OpOverload.decompose)(func, *args, **kwargs)
         return cls._through_floats(func, args, kwargs) if result is NotImplemented else result
 
-    @classmethod
-    def _check_write(cls, func: OpOverload) -> None:
+    def _check_write(self, func: OpOverload) -> None:
         """A subclass raises here if it must not be changed by way of floats."""
 
     @classmethod
@@ -74,7 +73,7 @@ class QuantizedTensor(torch.Tensor):
                     f"{func} cannot work on the codes of this {cls.__name__}, and on a decoded "
                     "copy its writes would be lost. Call .dequantize() to get floats."
                 )
-            cls._check_write(func)
+            ours[0]._check_write(func)
             written += ours
 
         decoded: dict[int, torch.Tensor] = {}

@@ -27,6 +27,7 @@ class QuantizedWeight(QuantizedTensor):
     padded_rows: int | None = None  # the rows of the FSDP2 buffer that this shard starts
     chunk_shape: tuple[int, ...] | None = None  # of the first piece when this was last split
     was_frozen = False  # whether this is a frozen parameter, moved and not yet a parameter again
+    dsquant_label: str | None = None  # its name in the model, for errors
     _functions: ClassVar[dict[Callable[..., Any], Callable[..., Any]]] = {}
 
     @staticmethod
@@ -134,18 +135,21 @@ class QuantizedWeight(QuantizedTensor):
             part.copy_(new[name], non_blocking)
 
     def _holds(self, values: torch.Tensor) -> bool:
-        """DDP writes a weight's own values back, and quantizing those again could move them."""
+        """DDP and weight averaging write a weight's own values back, the latter within rounding.
+
+        Quantizing those again could move them.
+        """
         if self.is_meta:
             return True
         held = weight_kernels.dequantize(self.packing, self.parts).to(self.dtype)
-        return torch.equal(held.to(values.dtype), values)
+        return torch.allclose(held.to(values.dtype), values, torch.finfo(values.dtype).eps, 0)
 
     def _map(
         self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None
     ) -> "QuantizedWeight":
         parts = {name: change(part) for name, part in self.parts.items()}
         changed = QuantizedWeight(self.packing, parts, dtype or self.dtype, self.window)
-        changed.padded_rows = self.padded_rows
+        changed.padded_rows, changed.dsquant_label = self.padded_rows, self.dsquant_label
         return changed
 
     @property
@@ -157,7 +161,7 @@ class QuantizedWeight(QuantizedTensor):
         """Libraries move and cast with `p.data = p.data.to(...)`."""
         if not isinstance(value, QuantizedWeight) or self.flat_parameter is not None:
             raise UnsupportedError(
-                "cannot assign .data of a quantized weight. Use copy_() to quantize new values, "
+                f"cannot assign .data of {self!r}. Use copy_() to quantize new values, "
                 "or call dsquant.dequantize_weights(model) first."
             )
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
@@ -180,7 +184,7 @@ class QuantizedWeight(QuantizedTensor):
     def storage(self) -> NoReturn:
         """What safetensors, and so `save_pretrained`, asks for."""
         raise UnsupportedError(
-            "a quantized weight has no storage of floats. Save the model with dsquant.save_model "
+            f"{self!r} has no storage of floats. Save the model with dsquant.save_model "
             "or torch.save, or call dsquant.dequantize_weights(model) first."
         )
 
@@ -194,10 +198,9 @@ class QuantizedWeight(QuantizedTensor):
             result = handler(*args, **kwargs) if handler else NotImplemented
             return func(*args, **kwargs) if result is NotImplemented else result
 
-    @classmethod
-    def _check_write(cls, func: Any) -> None:
+    def _check_write(self, func: Any) -> None:
         raise UnsupportedError(
-            f"{func} would change a quantized weight in place, and rounding would lose small "
+            f"{func} would change {self!r} in place, and rounding would lose small "
             "changes. Call dsquant.dequantize_weights(model) first."
         )
 
@@ -237,8 +240,9 @@ class QuantizedWeight(QuantizedTensor):
         return padded
 
     def __repr__(self) -> str:  # type: ignore[override]
+        name = f"{self.dsquant_label!r}, " if self.dsquant_label else ""
         return (
-            f"QuantizedWeight(shape={tuple(self.shape)}, format={self.packing.format!r}, "
+            f"QuantizedWeight({name}shape={tuple(self.shape)}, format={self.packing.format!r}, "
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
@@ -269,7 +273,8 @@ class QuantizedWeight(QuantizedTensor):
     def _stable_hash_for_caching(self) -> str:
         """The key of torch.compile's cache."""
         strides = [part.stride() for part in self.parts.values()]
-        return repr((self, self.packing, self.window, strides, self.requires_grad))
+        shown = self.dtype, self.device, self.window, self.requires_grad
+        return repr((self.packing, shown, strides))
 
 
 def _as_parameter(weight: QuantizedWeight, parameter: bool) -> torch.Tensor:

@@ -55,6 +55,23 @@ def copy(
     return target
 
 
+@implements(aten.lerp_.Scalar, aten.lerp_.Tensor)
+def lerp(op: OpOverload, weight: torch.Tensor, end: torch.Tensor, share: Any) -> Any:
+    """`AveragedModel` averages a frozen weight with its own copy, which changes nothing."""
+    if not (isinstance(weight, QuantizedWeight) and isinstance(end, QuantizedWeight)):
+        return NotImplemented
+    alike = (weight.packing, weight.window) == (end.packing, end.window)
+    is_copy = alike and all(map(torch.equal, weight.parts.values(), end.parts.values()))
+    return weight if is_copy else NotImplemented
+
+
+@implements(aten._foreach_lerp_.Scalar)
+def lerp_each(op: OpOverload, starts: list[Any], ends: list[Any], share: float) -> None:
+    """One at a time, or all the weights would be decoded together."""
+    for start, end in zip(starts, ends, strict=True):
+        start.lerp_(end, share)
+
+
 @implements(aten.clone.default)
 def clone(op: OpOverload, weight: QuantizedWeight, **options: Any) -> Any:
     """Copies of a state dict, which stay packed."""
@@ -153,6 +170,7 @@ def alias(op: OpOverload, weight: QuantizedWeight) -> QuantizedWeight:
     """`.data`, `nn.Parameter` and DTensor's wrapping."""
     same = _alias(weight, weight.packing, weight.parts, weight.window)
     same.padded_rows, same.was_frozen = weight.padded_rows, weight.was_frozen
+    same.dsquant_label = weight.dsquant_label
     return same
 
 

@@ -126,7 +126,7 @@ def _activated(module: Any, routes: _Routes, rows: Tensor) -> Tensor:
 
 def _project(module: Any, attribute: str, routes: _Routes, rows: Tensor) -> Tensor:
     weight, counts, kind = getattr(module, attribute), routes.counts, rows.device.type
-    autocast = torch.is_autocast_enabled(kind)
+    autocast = not rows.is_meta and torch.is_autocast_enabled(kind)
     rows = rows.to(torch.get_autocast_dtype(kind) if autocast else weight.dtype)
     out = grouped_product(rows, counts, weight, module.is_transposed, routes.tokens <= FEW_TOKENS)
     for adapter in getattr(module.config, "adapters", ()):

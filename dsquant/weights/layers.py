@@ -10,6 +10,7 @@ from dsquant.formats.packing import Packing
 from dsquant.fsdp.dtensors import distribute_like
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
+from dsquant.utils import names
 from dsquant.weights.experts import choose_forward
 from dsquant.weights.flat_parameter import adapt_class, layout_of, to_flat_parameter
 from dsquant.weights.slots import WEIGHT, Slot, named_slots, slots_in
@@ -68,6 +69,15 @@ def replace_weight(
     for slot in holders[id(new)]:
         set_weight(slot, new)
     return new
+
+
+def mark_model(model: nn.Module) -> None:
+    """Name the packed weights for errors, and tell peft, TRL and Trainer whether there are any."""
+    names.remember((n, p) for n, p in model.named_parameters() if isinstance(p, QuantizedWeight))
+    # They ask for this flag or for is_loaded_in_4bit, under which transformers imports
+    # bitsandbytes. accelerate would refuse to train a flagged model that it has offloaded.
+    if hasattr(type(model), "from_pretrained") and not hasattr(model, "hf_device_map"):
+        vars(model)["is_loaded_in_8bit"] = bool(packed_slots(model))
 
 
 def flatten_weights(model: nn.Module, dtype: torch.dtype | None) -> None:

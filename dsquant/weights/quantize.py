@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
+from dsquant.errors import ConfigError, DSQuantError, UnsupportedError, WidthError
 from dsquant.formats.packing import Packing, packing_for
 from dsquant.formats.stack import StackPacking
 from dsquant.kernels import weights as weight_kernels
@@ -18,7 +18,7 @@ from dsquant.tensors.weight_stacks import stack
 from dsquant.utils.log import announce
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.experts import expert_name, require_understood
-from dsquant.weights.layers import holders_of, packed_slots, packing_of, replace_weight
+from dsquant.weights.layers import holders_of, mark_model, packed_slots, packing_of, replace_weight
 from dsquant.weights.ranges import ObserverLike, RangeChooser
 from dsquant.weights.selection import Patterns, announce_out_of_reach, distinct, select_weights
 from dsquant.weights.slots import Slot, is_sharded
@@ -45,7 +45,8 @@ def quantize_weights(
     Args:
         model: any module that is not sharded yet. It is returned.
         format: the name of a weight format, such as "int4", "int8", "nvfp4" or "mxfp4".
-        group_size: how many values share a scale; by default the format's own number.
+        group_size: how many values share a scale; by default the format's own number, or
+            less in a layer whose width needs that.
         include: globs over whole components of the layers' names. By default every layer is
             taken but embeddings and the output head; "*" takes those too.
         exclude: globs of the layers to leave alone.
@@ -69,6 +70,7 @@ def quantize_weights(
     holders = holders_of(model)
     for name, new in packed.items():
         replace_weight(model, slots[name].parameter, new, holders)
+    mark_model(model)
     announce_out_of_reach(model)
     return model
 
@@ -96,11 +98,15 @@ def plan_weights(
             "found no layer to quantize. Embeddings and the output head, and what is tied to "
             "them, are taken only when `include` names them."
         )
-    packings = {}
-    for name, slot in distinct(slots).items():
-        if name not in packed:
-            _require_plain(name, slot)
-            packings[name] = slot_packing(name, slot, format, group_size, **options)
+
+    def packing(name: str, slot: Slot) -> Packing:
+        _require_plain(name, slot)
+        return slot_packing(name, slot, format, group_size, **options)
+
+    plain = {name: slot for name, slot in distinct(slots).items() if name not in packed}
+    by_default = (group_size, include) == (None, None)
+    packings = fitting_packings(plain, packing, len(distinct(slots)) - 1 if by_default else 0)
+    slots = {name: slot for name, slot in slots.items() if name in packings or name not in plain}
     if not packings:  # the settings are checked all the same
         packing_for(format, (0, 0), torch.float32, group_size=group_size, **options)
     trainable = (slots[name].is_stack and slots[name].parameter.requires_grad for name in packings)
@@ -109,6 +115,23 @@ def plan_weights(
             "the experts are quantized too, which freezes them. To train them, pass experts=False."
         )
     return slots, packings
+
+
+def fitting_packings(
+    slots: Mapping[str, Slot], packing: Callable[[str, Slot], Packing], most_left_out: int
+) -> dict[str, Packing]:
+    """Without the layers that no group fits, if those are few enough."""
+    packings, misfits = {}, []
+    for name, slot in slots.items():
+        try:
+            packings[name] = packing(name, slot)
+        except WidthError as error:
+            misfits.append(error)
+    if len(misfits) > most_left_out:
+        raise misfits[0]
+    if misfits:
+        announce(f"{len(misfits)} layer(s) stay unquantized, such as {misfits[0]}")
+    return packings
 
 
 def dequantize_weights(model: Model) -> Model:
@@ -127,6 +150,7 @@ def dequantize_weights(model: Model) -> Model:
     for module, _ in slots.values():
         if restore := getattr(module, "_on_dequantized", None):  # FPQuantLinear becomes a Linear
             restore()
+    mark_model(model)
     return model
 
 

@@ -1,6 +1,7 @@
 """Which weights to quantize. Nothing here reads a weight's values."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
@@ -28,12 +29,15 @@ def select_weights(
     """The slots that the patterns choose, and every slot that is tied to one of them.
 
     A pattern is a glob over whole components of a dotted name. Without `include`, the choice is
-    all but embeddings and the output head. Excluding one side of a tie excludes both. Routers are
+    all but embeddings and output heads. Excluding one side of a tie excludes both. Routers are
     never taken, except that `experts=False` knows nothing of mixtures.
     """
     slots = {n: slot for n, slot in candidates(model) if experts is not False or not slot.is_stack}
     if include is None:
         chosen, spared = set(slots), _embeddings_and_heads(model, slots)
+        if not frozen_only:  # engines' checkpoints hold peft's frozen copy of a head packed
+            heads = task_heads(model)
+            spared |= {name for name, slot in slots.items() if slot.module in heads}
     else:
         chosen, spared = matching(slots, include, "include"), set()
     spared |= matching(slots, exclude or (), "exclude") | _routers(slots)
@@ -108,13 +112,29 @@ def announce_out_of_reach(model: nn.Module) -> None:
         )
 
 
+def task_heads(model: nn.Module) -> set[nn.Module]:
+    """What a classifier, a reward model or the like adds to its backbone in transformers."""
+    heads: set[nn.Module] = set()
+    for module in filter(_is_pretrained, model.modules()):
+        is_for_task = re.search("For[A-Z]", type(module).__name__)
+        if is_for_task and module.get_output_embeddings() is None:  # type: ignore[operator]
+            children = list(module.children())
+            added = [each for each in children if not any(map(_is_pretrained, each.modules()))]
+            if len(added) < len(children):
+                heads.update(part for child in added for part in child.modules())
+    return heads
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_output_embeddings")
+
+
 def _embeddings_and_heads(model: nn.Module, slots: Mapping[str, Slot]) -> set[str]:
     """Rounding costs the most in these."""
     heads: set[nn.Module] = set()
-    for module in model.modules():
-        if hasattr(type(module), "get_output_embeddings"):
-            head = module.get_output_embeddings()  # type: ignore[operator]
-            heads.update(head.modules() if isinstance(head, nn.Module) else ())
+    for module in filter(_is_pretrained, model.modules()):
+        head = module.get_output_embeddings()  # type: ignore[operator]
+        heads.update(head.modules() if isinstance(head, nn.Module) else ())
     return {
         name
         for name, (layer, _) in slots.items()

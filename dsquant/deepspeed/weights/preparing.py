@@ -22,7 +22,7 @@ from dsquant.weights.layers import (
     replace_weight,
     set_weight,
 )
-from dsquant.weights.quantize import quantize_chosen
+from dsquant.weights.quantize import fitting_packings, quantize_chosen
 from dsquant.weights.ranges import RangeChooser
 from dsquant.weights.selection import announce_out_of_reach, distinct, select_weights
 from dsquant.weights.settings import WeightSettings
@@ -41,12 +41,16 @@ def choose(model: nn.Module, config: Mapping[str, Any], trains: bool) -> Choice:
         layers = select_weights(
             model, settings.include, settings.exclude, experts=settings.experts, frozen_only=trains
         )
-        if not layers and not has_packed(model):
-            raise ConfigError(
-                "dsquant.weights: found no frozen layer to quantize. Freeze the weights that are "
-                'not to be trained; embeddings and the output head need an "include".'
+        if not layers and not has_packed(model):  # DPO has one config for policy and reference
+            log.announce(
+                "dsquant.weights: this model has no frozen layer to quantize, so it stays as it "
+                'is. Embeddings and the output head need an "include".'
             )
-        return _still_plain({name: (slot, settings) for name, slot in layers.items()})
+        plain = {name: slot for name, slot in distinct(layers).items() if not packing_of(*slot)}
+        if (settings.group_size, settings.include) == (None, None):
+            fitting = fitting_packings(plain, settings.packing, len(plain))
+            plain = {name: plain[name] for name in fitting}
+        return {name: (slot, settings) for name, slot in plain.items()}
     by_key, everywhere = block.read_post_init(config), block.read_initialization(config)
     if not (by_key or everywhere):
         return {}
