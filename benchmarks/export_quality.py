@@ -17,7 +17,8 @@ import torch
 import transformers
 
 import dsquant
-from dsquant.cli.data import Corpus, python_documentation
+from dsquant.cli.data import python_documentation
+from dsquant.cli.train.corpus import Text
 from dsquant.hf import models
 from dsquant.hf.export import load_base
 
@@ -55,11 +56,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args()
     tokens = models.token_stream(models.load_tokenizer(options.model), python_documentation())
-    corpus = Corpus(tokens, LENGTH, seed=0)
+    corpus = Text(tokens, LENGTH, seed=0)
+    held_out = corpus.held_out(256)[0].tokens
 
     def loss_of(model: Any) -> float:
-        sums = (models.next_token_loss(model, b).item() * len(b) for b in corpus.held_out.split(4))
-        return sum(sums) / len(corpus.held_out)
+        sums = (models.next_token_loss(model, b).item() * len(b) for b in held_out.split(4))
+        return sum(sums) / len(held_out)
 
     four_bits = {"to": COMPRESSED, "format": "int4_zp"}
     exports = {
@@ -67,13 +69,14 @@ def main() -> None:
         "compressed-tensors": {"to": COMPRESSED},
         "compressed-tensors, `--no-merge`": {"to": COMPRESSED, "merge": False},
         "`--format int4_zp`": four_bits,
-        "`--format int4_zp --data`": four_bits | {"calibration": corpus.batch(0, 16).split(4)},
+        "`--format int4_zp --data`": four_bits
+        | {"calibration": corpus.batch(0, 16).tokens.split(4)},
     }
     with tempfile.TemporaryDirectory() as folder:
         train(options.model, options.format, options.steps, run := Path(folder, "run"))
         before = loss_of(base := load_base(options.model, adapter := run / "adapter"))
         trained = loss_of(peft.PeftModel.from_pretrained(base, adapter))
-        print(f"On {corpus.held_out.numel()} tokens: {before:.4f}, with adapters {trained:.4f}")
+        print(f"On {held_out.numel()} tokens: {before:.4f}, with adapters {trained:.4f}")
         print("| Export | MB | Held-out loss | Share of the gain |\n|---|---:|---:|---:|")
         for number, (row, settings) in enumerate(exports.items()):
             output = Path(folder, str(number))

@@ -14,6 +14,7 @@ import torchao.optim
 
 import dsquant
 from dsquant.cli import data
+from dsquant.cli.train.corpus import Text
 from dsquant.hf import models
 from dsquant.optim.state import foreign
 
@@ -74,7 +75,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.compiler.set_stance("force_eager")  # torchao would compile; its arithmetic is the same
     model, tokenize = models.small_llama(128)
-    corpus = data.Corpus(tokenize(data.python_documentation()), 128, seed=0)
+    corpus = Text(tokenize(data.python_documentation()), 128, seed=0)
     trainer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     watched = ("embed_tokens", "1.self_attn.q_proj", "1.mlp.down_proj", "lm_head")
     params = [p for name, p in model.named_parameters() if any(part in name for part in watched)]
@@ -88,7 +89,7 @@ def main() -> None:
     }
     for step in range(steps):
         trainer.zero_grad()
-        models.next_token_loss(model, corpus.batch(2 * step, 2)).backward()
+        models.next_token_loss(model, *corpus.batch(2 * step, 2)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         trainer.step()
         grad = torch.cat([param.grad.flatten() for param in params])

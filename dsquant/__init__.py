@@ -16,6 +16,7 @@ from dsquant.weights.fp_quant import FPQuantConfig, FPQuantLinear, to_fp_quant
 if TYPE_CHECKING:
     from dsquant.hf.export import export_model
     from dsquant.hf.loading import load_model
+    from dsquant.hf.quantizer import DSQuantConfig
     from dsquant.hf.saving import save_model
     from dsquant.hf.trainer import trainer_optimizer
 
@@ -25,6 +26,7 @@ __all__ = [
     "AdEMAMix",
     "Adam",
     "AdamW",
+    "DSQuantConfig",
     "DSQuantError",
     "FPQuantConfig",
     "FPQuantLinear",
@@ -46,6 +48,7 @@ __all__ = [
 
 # Imported on first use, since transformers takes seconds and may be absent.
 _NEEDS_TRANSFORMERS = {
+    "DSQuantConfig": ("quantizer",),
     "export_model": ("export",),
     "load_model": ("loading",),
     "save_model": ("saving",),

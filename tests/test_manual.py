@@ -26,7 +26,7 @@ INDEX = ROOT / "docs/README.md"
 FILES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
 PAGES = {"index" if page == INDEX else page.stem: page for page in FILES}
 ON_OPTIMIZERS = ["optimizers", "migrating", "muon"]
-ON_WEIGHTS = ["weights", "observers", "models", "experts", "fp-quant", "export"]
+ON_WEIGHTS = ["weights", "observers", "models", "experts", "fp-quant", "export", "qlora"]
 ON_TRAINER = ["README", "trainer"]
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

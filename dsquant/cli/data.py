@@ -1,6 +1,5 @@
-"""Text to batches of tokens, in an order that depends on the seed and the position alone."""
+"""Reading documents and conversations from text, JSON Lines or a JSON array."""
 
-import hashlib
 import json
 import re
 import warnings
@@ -8,16 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dsquant.errors import ConfigError
-from dsquant.kernels.noise import digest
+from dsquant.hf.chat import Conversation
 from dsquant.utils.text import read_text
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined may each start with a byte-order mark
-_HELD_OUT_SHARE = 0.05
-_MOST_HELD_OUT = 256  # sequences
 
 
 def python_documentation() -> list[str]:
@@ -31,6 +26,11 @@ def python_documentation() -> list[str]:
 
 def read_documents(path: Path, field: str) -> list[str]:
     """A text file is one document. JSON holds one under `field` in each object."""
+    return read_examples(path, field, takes_chats=False)
+
+
+def read_examples(path: Path, field: str, takes_chats: bool = True) -> list[Any]:
+    """Documents, or conversations if the first record is one."""
     text = read_text(path)
     if not text or text.isspace():
         raise ConfigError(f"{path} is empty")
@@ -43,7 +43,9 @@ def read_documents(path: Path, field: str) -> list[str]:
             )
         return [text]
     try:
-        documents = [_document(record, field, f"{path}, line {n}") for n, record in _records(text)]
+        first = next(_records(text), (0, None))[1]
+        read = _conversation if takes_chats and _is_chat(first, field) else _document
+        documents = [read(record, field, f"{path}, line {n}") for n, record in _records(text)]
     except json.JSONDecodeError as error:
         raise ConfigError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     if not any(documents):
@@ -85,37 +87,54 @@ def _document(record: Any, field: str, where: str) -> str:
     document = record[field]
     if not isinstance(document, str):
         raise ConfigError(f"{where}: {field!r} should be text, not {document!r:.60}")
+    return _encodable(document, f"{where}: {field!r}")
+
+
+def _encodable(text: str, what: str) -> str:
     try:
-        document.encode()
+        text.encode()
     except UnicodeEncodeError:
-        raise ConfigError(f"{where}: {field!r} holds half of a surrogate pair") from None
-    return document
+        raise ConfigError(f"{what} holds half of a surrogate pair") from None
+    return text
 
 
-class Corpus:
-    """Sequences of equal length. The last twentieth is held out."""
+def _is_chat(record: Any, field: str) -> bool:
+    if not isinstance(record, dict):
+        return False
+    if field in record or field != "text":
+        return isinstance(record.get(field), list)
+    return "messages" in record or {"prompt", "completion"} <= record.keys()
 
-    def __init__(self, tokens: torch.Tensor, sequence_length: int, seed: int) -> None:
-        count = len(tokens) // sequence_length
-        if count < 2:
-            raise ConfigError(
-                f"the data has {len(tokens)} tokens, and training and held-out text need "
-                f"{2 * sequence_length}. Give more, or a smaller --sequence-length."
+
+def _conversation(record: Any, field: str, where: str) -> Conversation:
+    if not _is_chat(record, field):
+        wanted = '"messages", or "prompt" and "completion"' if field == "text" else repr(field)
+        raise ConfigError(f"{where}: should be a chat, as the first record is, with {wanted}")
+    _encodable(json.dumps(record, ensure_ascii=False), where)
+    prompt: list[dict[str, Any]] = []
+    # A table that was written as JSON has null in the columns that a record lacks.
+    if (messages := record.get(field, record.get("messages"))) is None:
+        prompt, messages = (
+            [{"role": role, "content": part}] if isinstance(part, str) else part
+            for role, part in (
+                ("user", record.get("prompt")),
+                ("assistant", record.get("completion")),
             )
-        sequences = tokens[: count * sequence_length].view(count, sequence_length)
-        held_out = min(max(int(count * _HELD_OUT_SHARE), 1), _MOST_HELD_OUT)
-        self._training, self.held_out = sequences[:-held_out], sequences[-held_out:].long()
-        self.fingerprint = hashlib.sha256(sequences.numpy().data).hexdigest()[:16]
-        self._seed, self._epoch, self._order = seed, -1, torch.empty(0)
+        )
+        prompt = _messages(prompt, where)
+    messages = _messages(messages, where)
+    if all(message["role"] != "assistant" for message in messages):
+        raise ConfigError(f'{where}: there is no answer to learn, with the role "assistant"')
+    return Conversation(prompt + messages, len(prompt), record.get("tools"), where)
 
-    def batch(self, position: int, size: int) -> torch.Tensor:
-        """`size` sequences from `position` on, in an endless stream of shuffled epochs."""
-        return torch.stack([self._sequence(position + row) for row in range(size)]).long()
 
-    def _sequence(self, position: int) -> torch.Tensor:
-        epoch, index = divmod(position, len(self._training))
-        if epoch != self._epoch:
-            generator = torch.Generator().manual_seed(digest(self._seed, epoch))
-            self._epoch = epoch
-            self._order = torch.randperm(len(self._training), generator=generator)
-        return self._training[self._order[index]]
+def _messages(given: Any, where: str) -> list[dict[str, Any]]:
+    for message in given if isinstance(given, list) and given else [given]:
+        has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
+        has_text = has_role and isinstance(message.get("content"), str)
+        if message is given or not (has_text or (has_role and message.get("tool_calls"))):
+            raise ConfigError(
+                f'{where}: should have a list of messages, each with "role" and a text as its '
+                f'"content", not {message!r:.80}'
+            )
+    return [{"content": ""} | {k: v for k, v in each.items() if v is not None} for each in given]

@@ -1,7 +1,11 @@
 """Everything that knows transformers, accelerate or peft."""
 
+import importlib
+from typing import Any
+
 import wrapt
 
+from dsquant.errors import UnsupportedError
 from dsquant.utils.requirements import require
 
 
@@ -11,11 +15,23 @@ def require_transformers(feature: str, oldest: str = "5.1") -> None:
 
 
 def install_import_hooks() -> None:
-    """Patch accelerate and Trainer if the program ever imports them."""
+    """Join accelerate, peft and transformers if the program ever imports them."""
     wrapt.register_post_import_hook("dsquant.hf.accelerator:install", "accelerate")
     wrapt.register_post_import_hook("dsquant.hf.experts:register", "transformers.integrations.moe")
     wrapt.register_post_import_hook("dsquant.hf.experts:join_peft", "peft.tuners.lora.layer")
-    wrapt.register_post_import_hook("dsquant.hf.peft_merge:install", "peft.tuners.lora.layer")
+    wrapt.register_post_import_hook("dsquant.hf.peft_layers:install", "peft.tuners.lora.layer")
+    wrapt.register_post_import_hook("dsquant.hf.peft_layers:keep_input_gradients", "peft")
+    wrapt.register_post_import_hook("dsquant.hf.footprint:install", "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_register_quantizer, "transformers.quantizers.auto")
     wrapt.register_post_import_hook(
         "dsquant.hf.decay_groups:install", "transformers.integrations.deepspeed"
     )
+
+
+def _register_quantizer(_: Any) -> None:
+    """So that `from_pretrained` opens a quantized folder after a bare `import dsquant`."""
+    try:
+        require_transformers("DSQuantConfig")
+    except UnsupportedError:
+        return
+    importlib.import_module("dsquant.hf.quantizer")

@@ -10,7 +10,7 @@ from wrapt import wrap_function_wrapper as wrap
 
 from dsquant.config import read_config, refuse_near_miss
 from dsquant.fsdp import flat_parameters
-from dsquant.hf import launch_config, packed_broadcast
+from dsquant.hf import disk_offload, launch_config, packed_broadcast
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build import replace
 from dsquant.utils import log
@@ -23,6 +23,7 @@ def install(accelerate: Any) -> None:
     wrap(accelerate.Accelerator, "prepare", _prepare)
     wrap(utils.deepspeed.HfDeepSpeedConfig, "__init__", _read_config)
     wrap(utils.fsdp_utils, "fsdp2_load_full_state_dict", packed_broadcast.load_full_state_dict)
+    disk_offload.install(utils.offload)
 
 
 def quantize_every_optimizer(accelerate: Any, bits: int) -> None:

@@ -1,7 +1,6 @@
 """A transformers model with its buffers, and with parameters that take no memory."""
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch import nn
 from transformers.modeling_utils import set_zero3_state
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.hf.files import CONFIG, GENERATION_CONFIG
+from dsquant.hf import model_tensors
+from dsquant.hf.files import CONFIG, GENERATION_CONFIG, METHOD
 
 
 def read_config(folder: Path, name: str = CONFIG) -> Any:
@@ -23,7 +23,14 @@ def read_config(folder: Path, name: str = CONFIG) -> Any:
         reason = "its model needs remote code" if "trust_remote_code" in str(error) else error
         raise CheckpointError(f"cannot use {path}: {reason}") from error
     refuse_remote_attention(config, str(path))
+    forget_our_quantization(config)
     return config
+
+
+def forget_our_quantization(config: Any) -> None:
+    """`DSQuantConfig` only sends transformers to our quantizer. The files say what is packed."""
+    if dict(getattr(config, "quantization_config", None) or {}).get("quant_method") == METHOD:
+        del config.quantization_config
 
 
 def refuse_remote_attention(config: Any, where: str) -> None:
@@ -53,7 +60,7 @@ def build(config: Any, dtype: torch.dtype, model_class: Any = None) -> Any:
                 model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise ConfigError(f"cannot build {model_class.__name__}: {error}") from error
-    _keep_in_float32(model, dtype)
+    model_tensors.keep_in_float32(model, dtype)
     return model.eval()
 
 
@@ -63,20 +70,6 @@ def read_generation_config(model: Any, folder: Path) -> None:
             model.generation_config = type(model.generation_config).from_pretrained(folder)
         except (OSError, ValueError, TypeError) as error:
             raise CheckpointError(f"cannot use {folder / GENERATION_CONFIG}: {error}") from error
-
-
-def slots(model: nn.Module) -> list[list[str]]:
-    """The names of each distinct tensor in the state dict. Tied ones have several."""
-    names: dict[int, list[str]] = {}
-    tensors = model.state_dict(keep_vars=True)
-    for name, tensor in tensors.items():
-        names.setdefault(id(tensor), []).append(name)
-    return list(names.values())
-
-
-def owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    path, _, attribute = name.rpartition(".")
-    return model.get_submodule(path), attribute
 
 
 def _named_class(config: Any) -> Any:
@@ -93,11 +86,3 @@ def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn
     empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
     vars(empty).update(vars(parameter), _is_hf_initialized=True)
     return empty
-
-
-def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
-    """The model names the parts that would overflow or lose too much in 16 bits."""
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
-            tensor.data = tensor.data.float()

@@ -16,6 +16,7 @@ from dsquant.config import parse
 from dsquant.errors import CheckpointError, ConfigError
 
 VERSION = 1
+METHOD = "dsquant"  # as a config's quant_method, and as a key of a file's metadata
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # Under its own name, or transformers would open the folder and make up the packed weights.
@@ -39,12 +40,16 @@ _DTYPES = {
 }
 
 
+class NoSafetensorsError(CheckpointError):
+    pass
+
+
 class Saved(pydantic.BaseModel):
-    """What `save_model` adds to an index."""
+    """What `save_model` adds to an index, and `save_pretrained` to each file's metadata."""
 
     version: int
     crc32: dict[str, int]  # of each tensor
-    packed: dict[str, Any]  # each quantized weight's packing; its parts are named `weight.part`
+    packed: dict[str, Any]  # each quantized weight's packing; it is flat, or in `weight.part`s
 
 
 class Index(pydantic.BaseModel):
@@ -74,31 +79,45 @@ def read_index(path: Path) -> Index:
     return index
 
 
+def described_in(path: Path) -> Saved | None:
+    """What `save_pretrained` of a quantized model has noted in one of its files."""
+    if path.suffix != ".safetensors" or not (text := (_open(path).metadata() or {}).get(METHOD)):
+        return None
+    try:
+        saved = Saved.model_validate_json(text)
+    except ValueError as error:
+        raise CheckpointError(f"cannot read the metadata of {path}: {error}") from error
+    if saved.version > VERSION:
+        raise CheckpointError(f"{path} is of a newer format. Upgrade dsquant.")
+    return saved
+
+
 def locate(
-    name: str | os.PathLike[str], revision: str | None = None, also: Sequence[str] = ()
+    name: str | os.PathLike[str],
+    revision: str | None = None,
+    also: Sequence[str] = (),
+    subfolder: str = "",
+    **hub: Any,
 ) -> Path:
     """The folder itself, or in the hub's cache the config, the safetensors files and `also`."""
     if Path(name).is_dir():
-        return Path(name)
+        return Path(name, subfolder)
     if not isinstance(name, str) or name.startswith((".", os.sep)) or Path(name).exists():
         raise ConfigError(f"cannot load the model {os.fspath(name)!r}: it is not a folder")
 
     def download(files: list[str], revision: str | None) -> Path:
+        hub.update(revision=revision, allow_patterns=[f"{Path(subfolder, f)}" for f in files])
         try:
-            return Path(
-                huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files)
-            )
+            return Path(huggingface_hub.snapshot_download(name, **hub))
         except Exception as error:  # the hub's errors have no common base
             raise ConfigError(
                 f"cannot load the model {name!r}: it is not a folder, and the hub says: {error}"
             ) from error
 
-    folder = download(
-        [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX, PACKED_INDEX, *also], revision
-    )
-    if (listing := _listing(folder)).name != SINGLE_FILE:
-        download(sorted(set(read_index(listing).weight_map.values())), folder.name)
-    return folder
+    root = download([CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX, PACKED_INDEX, *also], revision)
+    if (listing := _listing(root / subfolder)).name != SINGLE_FILE:
+        download(sorted(set(read_index(listing).weight_map.values())), root.name)
+    return root / subfolder
 
 
 def _listing(folder: Path) -> Path:
@@ -106,7 +125,7 @@ def _listing(folder: Path) -> Path:
         path for name in (PACKED_INDEX, SINGLE_FILE, INDEX) if (path := folder / name).exists()
     ]
     if not found:
-        raise CheckpointError(
+        raise NoSafetensorsError(
             f"{folder} has no {SINGLE_FILE} and no {INDEX}. Only safetensors are loaded, because "
             "a pickle, such as pytorch_model.bin, can run code."
         )
@@ -121,12 +140,12 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self.folder, listing = folder, _listing(folder)
         index = None if listing.name == SINGLE_FILE else read_index(listing)
-        self.saved = index.dsquant if index else None
         self._file_of = dict(index.weight_map) if index else {}
         self._handles = {
             name: _open(folder / name)
             for name in sorted({*self._file_of.values()} or {SINGLE_FILE})
         }
+        self.saved = (index and index.dsquant) or described_in(folder / min(self._handles))
         held = {name: set(handle.keys()) for name, handle in self._handles.items()}
         for key, name in self._file_of.items():
             if key not in held[name]:

@@ -1,6 +1,6 @@
 """What `load_model` is asked to quantize, beside what the checkpoint holds packed already."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -32,13 +32,21 @@ class LoadRequest:
             return replace(self, format=None)
         return replace(self, format=next((packing.format for packing in packed), "int4"))
 
-    def beside_fp_quant(self) -> Self:
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """From keywords of `load_model`: these four, and the format's options."""
+        named = ("format", "group_size", "include", "exclude")
+        options = {k: v for k, v in arguments.items() if k not in named and v is not None}
+        return cls(*map(arguments.get, named), options)  # type: ignore[arg-type, call-arg]
+
+    def replaced_by(self, settings: Mapping[str, Any]) -> Self:
+        """For a `quantization_config`, beside which no other setting may be given."""
         if self.format not in ("auto", None) or self._has_settings:
             raise ConfigError(
-                "FP-Quant's quantization_config says how to quantize, so leave out format, "
+                "quantization_config says how to quantize, so leave out format, "
                 "group_size, include, exclude and the format's options"
             )
-        return replace(self, format=None)
+        return self.of(settings)
 
     def difference(self, saved: Packing) -> str | None:
         """The first setting in which a weight that is packed already differs from the request."""

@@ -40,7 +40,10 @@ def read_settings(values: Any, where: str) -> LoraSettings:
 
 
 def add_adapters(
-    model: Any, settings: LoraSettings, stacks: Iterable[str] | None = None
+    model: Any,
+    settings: LoraSettings,
+    stacks: Iterable[str] | None = None,
+    task: str | None = "CAUSAL_LM",
 ) -> torch.nn.Module:
     """Freeze the model, and give it adapters that start as no change.
 
@@ -61,7 +64,7 @@ def add_adapters(
         announce("the experts get no adapters, since peft has no lora.dropout for them")
         stacks = []
     lora = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=task,
         r=settings.rank,
         lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,

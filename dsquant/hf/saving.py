@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
-from dsquant.hf import empty_model, files, fp_quant
+from dsquant.hf import empty_model, files, fp_quant, model_tensors
 from dsquant.tensors import QuantizedWeight
 from dsquant.utils.files import atomically, sync, write_text
 from dsquant.utils.locking import locked
@@ -40,20 +40,31 @@ def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
             f"save_model takes a transformers model, not a {type(model).__name__}. Save adapters "
             "with save_pretrained, and any other module with torch.save(model.state_dict(), ...)."
         )
-    folder, config = Path(folder), copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    folder, config = Path(folder), saved_config(model, model.dtype)
     fp_quant.describe(model, config)
     tensors, packed = _plain_tensors(model)
     _require_loadable(model, config)
-    texts = {files.CONFIG: config.to_json_string()}
-    if model.can_generate():
-        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
+    texts = config_texts(model, config)
     index = folder / (files.PACKED_INDEX if packed else files.INDEX)
     with naming_failures(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             _require_replaceable(index, texts[files.CONFIG])
             write_files(index, tensors.items(), texts, packed)
+
+
+def saved_config(model: Any, dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
+    empty_model.forget_our_quantization(config)
+    return config
+
+
+def config_texts(model: Any, config: Any) -> dict[str, str]:
+    texts = {files.CONFIG: config.to_json_string()}
+    if model.can_generate():
+        texts[files.GENERATION_CONFIG] = model.generation_config.to_json_string()
+    return texts
 
 
 def models_in(folder: Path) -> list[Path]:
@@ -87,24 +98,15 @@ def naming_failures(folder: Path) -> Iterator[None]:
 
 
 def _plain_tensors(model: Any) -> tuple[Tensors, dict[str, Any]]:
-    """Each distinct tensor under its first name, and the packings of those that are in parts."""
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta or hasattr(parameter, "ds_id") or hasattr(parameter, "_local_tensor"):
-            raise UnsupportedError(
-                f"{name} is sharded or offloaded, and save_model needs the whole model. Save it "
-                "before an engine takes it, or use the engine's checkpoint."
-            )
+    """With each packed weight in its parts, and the packings of those."""
     tensors: Tensors = {}
-    state, packed = model.state_dict(keep_vars=True), {}
-    for name, *_ in empty_model.slots(model):
-        tensor = state[name]
-        if layout := layout_of(tensor):
-            tensor = QuantizedWeight.from_flat(layout.packing, tensor)
+    packed = {}
+    for name, tensor in model_tensors.to_be_saved(model):
         if isinstance(tensor, QuantizedWeight):
             packed[name] = tensor.packing.to_dict()
             tensors |= {f"{name}.{part}": value for part, value in tensor.parts.items()}
         else:
-            tensors[name] = tensor.detach()
+            tensors[name] = tensor
     return tensors, packed
 
 
@@ -124,7 +126,7 @@ def _require_loadable(model: Any, config: Any) -> None:
     if strange := sorted(ours.keys() ^ fp_quant.state_keys(empty)):
         refuse(strange[0], "Adapters must be unloaded or merged first.")
     rebuilt = empty.state_dict(keep_vars=True)
-    for first, *others in empty_model.slots(model):
+    for first, *others in model_tensors.slots(model):
         layout = layout_of(ours[first])
         if (layout.packing.shape if layout else ours[first].shape) != rebuilt[first].shape:
             refuse(f"the shape of {first}", "Give model.config the new size.")

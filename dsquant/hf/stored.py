@@ -16,6 +16,7 @@ from dsquant.hf.files import Files
 from dsquant.hf.foreign import ForeignFiles
 from dsquant.hf.foreign.placing import packed_weights
 from dsquant.hf.foreign.source import ForeignWeight
+from dsquant.hf.model_tensors import own_names
 from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
 from dsquant.weights.selection import candidates
@@ -52,7 +53,7 @@ class Stored(Mapping[str, torch.Tensor]):
             used.append(key)
             return files.headers[key]
 
-        for recipe in self._as_saved(files) if files.saved else self._converted(files, model):
+        for recipe in (self._as_saved if files.saved else self._converted)(files, model):
             used.clear()
             for name, header in recipe(header_of).items():
                 if name in self._recipes:
@@ -92,21 +93,28 @@ class Stored(Mapping[str, torch.Tensor]):
 
     def forget(self, name: str) -> None:
         del self._recipes[name], self.headers[name]
+        self.packings.pop(name, None)
 
-    def _as_saved(self, files: Files | ForeignFiles) -> Iterator[Recipe]:
-        plain = dict.fromkeys(files.headers)
-        for name, described in (files.saved.packed if files.saved else {}).items():
-            packing = self.packings[name] = Packing.from_dict(described, f"{name} in {self.folder}")
-            for key in (f"{name}.{part}" for part in packing.parts):
-                if plain.pop(key, True):
-                    raise CheckpointError(f"{self.folder} lacks {key}")
-            yield functools.partial(self._packed, name)
-        yield from (functools.partial(_renamed, key, key) for key in plain)
+    def _as_saved(self, files: Files | ForeignFiles, model: Any) -> Iterator[Recipe]:
+        plain, packed = dict.fromkeys(files.headers), files.saved.packed if files.saved else {}
+        for key, name in own_names(model, packed).items():
+            packing = self.packings[name] = Packing.from_dict(
+                packed[key], f"{key} in {self.folder}"
+            )
+            is_flat = key in plain  # as save_pretrained writes it
+            for stored in [key] if is_flat else (f"{key}.{part}" for part in packing.parts):
+                if plain.pop(stored, True):
+                    raise CheckpointError(f"{self.folder} lacks {stored}")
+            yield functools.partial(self._packed, key, name, is_flat)
+        yield from (functools.partial(_renamed, *pair) for pair in own_names(model, plain).items())
 
-    def _packed(self, name: str, read: Read) -> dict[str, torch.Tensor]:
+    def _packed(self, key: str, name: str, is_flat: bool, read: Read) -> dict[str, torch.Tensor]:
         packing = self.packings[name]
-        parts = {part: read(f"{name}.{part}") for part in packing.parts}
-        weight_kernels.check(packing, parts, f"{name} in {self.folder}")
+        if is_flat:
+            parts = packing.unflatten(read(key))
+        else:
+            parts = {part: read(f"{key}.{part}") for part in packing.parts}
+        weight_kernels.check(packing, parts, f"{key} in {self.folder}")
         return {name: QuantizedWeight(packing, parts)}
 
     def _converted(self, files: Files | ForeignFiles, model: Any) -> Iterator[Recipe]:

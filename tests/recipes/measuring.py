@@ -143,8 +143,30 @@ class Meter:
         return found
 
 
-def measure_training(nvme, *arguments):
-    meter, choose = Meter(nvme), engines.choose
+class WholeStepMeter(Meter):
+    """The most that all tensors together take, at any moment of the step."""
+
+    def measure(self, step, loss_of):
+        gc.collect()
+        torch.distributed.barrier()
+        with WholePeak(live_storages(), {}) as mode:
+            applied = step(loss_of)
+        self.bytes = mode.peak
+        return applied
+
+
+class WholePeak(Peak):
+    """FSDP2 frees a gathered weight by resizing its storage, so sizes are read each time."""
+
+    def now(self):
+        held = (torch.UntypedStorage._new_with_weak_ptr(ref.cdata) for ref in self.others)
+        alive = [storage for storage in held if storage is not None]
+        self.others = {ref: size for ref, size in self.others.items() if not ref.expired()}
+        return sum(storage.nbytes() for storage in alive)
+
+
+def measure_training(nvme, *arguments, kind=Meter):
+    meter, choose = kind(nvme), engines.choose
 
     def watched_choice(options):
         engine = choose(options)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from dsquant import DSQuantError, cli
-from dsquant.cli.data import Corpus, read_documents
+from dsquant.cli.data import read_documents
+from dsquant.cli.train.corpus import Text
 from dsquant.deepspeed.config import block, config_keys, settings
 from dsquant.deepspeed.config.misspellings import refuse_misspelt_keys
 
@@ -237,11 +238,11 @@ def test_wrong_arguments_are_named(capsys, arguments):
 
 
 def test_each_epoch_covers_the_training_text_once_and_never_the_held_out():
-    corpus = Corpus(torch.arange(403), 4, seed=0)
+    corpus = Text(torch.arange(403), 4, seed=0)
     first, second = corpus.batch(0, 95), corpus.batch(95, 95)
-    assert corpus.held_out.flatten().tolist() == list(range(380, 400))
+    assert corpus.held_out(9)[0].tokens.flatten().tolist() == list(range(380, 400))
     assert sorted(first.flatten().tolist()) == sorted(second.flatten().tolist()) == list(range(380))
     assert not torch.equal(first, second)
     assert torch.equal(corpus.batch(90, 10), torch.cat([first[90:], second[:5]]))
     with pytest.raises(DSQuantError, match="has 7 tokens"):
-        Corpus(torch.arange(7), 4, seed=0)
+        Text(torch.arange(7), 4, seed=0)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import dsquant
-from dsquant.cli.data import Corpus
+from dsquant.cli.train.corpus import Text
 from dsquant.hf import lora, models
 from tests.recipes.commands import (
     configs,
@@ -49,7 +49,7 @@ def held_out_loss(base_folder, adapter, short):
     base = dsquant.load_model(base_folder, dtype=torch.bfloat16)
     model = peft.PeftModel.from_pretrained(base, adapter)
     tokens = models.token_stream(models.load_tokenizer(base_folder), [short[1].read_text()])
-    return models.next_token_loss(model, Corpus(tokens, short[3], 0).held_out).item()
+    return models.next_token_loss(model, *Text(tokens, short[3], 0).held_out(256)[0]).item()
 
 
 def check_lora(ranks, tmp_path, short, base_folder, config):

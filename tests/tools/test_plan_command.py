@@ -58,7 +58,8 @@ def test_the_shapes_are_those_of_the_real_model(family, tmp_path):
     model.config.save_pretrained(tmp_path)
     found = shapes.read(str(tmp_path), 4)
     assert [weight.shape for weight in found.weights] == [p.shape for p in model.parameters()]
-    assert bool(found.adapters) == found.is_causal == (family != "t5")
+    assert found.adapters
+    assert found.is_causal == (family != "t5")
 
 
 def test_a_hub_name_fetches_the_config_alone(plan, tmp_path, monkeypatch):
@@ -83,9 +84,9 @@ def test_a_hub_name_fetches_the_config_alone(plan, tmp_path, monkeypatch):
         ("--gpu-memory 24GB --host-memory 48GB --disk 1T", "zero3-8bit-nvme"),
         ("--gpu-memory 24GB", "zero2-lora-int8"),  # nothing is assumed of the host
         ("--gpu-memory 24GB --headroom 18GB", "zero2-lora-int4"),
-        # The model would train from NVMe, but `dsquant train` could not load it.
-        ("--gpu-memory 2GB --host-memory 48GB --disk 1T", "zero3-lora-int8-cpu"),
-        ("--gpu-memory 2GB --host-memory 48GB --disk 1T --only 8bit", "zero3-8bit-nvme-all"),
+        ("--gpu-memory 2GB --host-memory 48GB --disk 1T", "zero3-8bit-nvme-all"),
+        # Under ZeRO-2 the model would train, but `dsquant train` could not load it.
+        ("--gpus 8 --host-memory 64GB", "zero3-8bit"),
     ],
 )
 def test_the_best_that_fits_is_recommended(plan_large, machine, recommended):
@@ -101,12 +102,27 @@ def test_the_table_has_every_set_up_and_says_what_is_left_out(plan_large, tmp_pa
     assert "Left out: activations" in printed
     assert {name for name in setups.ALL if "fsdp" not in name} <= rows.keys()
     assert rows["zero2-8bit"].endswith("no: GPU")
-    assert rows["zero3-8bit"].endswith("yes*")
+    assert rows["zero3-8bit"].endswith("yes")
     assert rows["zero3-8bit-cpu"].endswith("give --host-memory")
     assert rows["zero3-8bit-nvme"].endswith("no: disk")
-    assert "Recommended: zero3-lora-int8 " in printed
+    assert "Recommended: zero3-8bit " in printed
     assert "--nnodes 2" in rows["Train:"]
-    assert json.loads((tmp_path / "a/b.json").read_text())["lora"]["rank"] == 16
+    assert json.loads((tmp_path / "a/b.json").read_text())["zero_optimization"]["stage"] == 3
+
+
+def test_activations_decide_what_fits_and_the_command_keeps_to_them(plan):
+    model = transformers.LlamaConfig(num_hidden_layers=4).to_dict()
+    job = "--gpu-memory 12GB --only zero2-lora-int4 --sequence-length 2048 --micro-batch-size 4"
+    assert plan(job, model)[0] == 0
+    assert plan(f"{job} --gpu-memory 6GB", model)[0] == 1
+    status, printed = plan(
+        f"{job} --gpu-memory 6GB --gradient-checkpointing --output c.json", model
+    )
+    assert status == 0
+    assert printed.rstrip().endswith("--sequence-length 2048 --gradient-checkpointing")
+    assert "Left out: the CUDA context" in printed
+    assert "exceeds the 2048" in plan(f"{job} --sequence-length 4096", model)[1]
+    assert "needs --sequence-length" in plan("--gradient-checkpointing", model)[1]
 
 
 def test_a_node_holds_the_offload_of_its_own_ranks(plan_large):
@@ -132,10 +148,10 @@ def test_the_manual_shows_what_is_printed(plan_large):
     assert [line for line in shown.splitlines() if line.split() not in printed] == ["..."]
 
 
-def test_lora_is_left_out_with_its_reason(plan, monkeypatch):
+def test_lora_is_left_out_only_without_peft(plan, monkeypatch):
     t5 = transformers.T5Config(num_layers=1)
     printed = " ".join(plan("--output c.json", t5.to_dict())[1].split())
-    assert "zero3-lora-int4-nvme: T5Model is not a causal" in printed
+    assert "Not planned" not in printed
     assert "script of your own" in printed
     monkeypatch.setitem(sys.modules, "peft", None)
     assert "dsquant[lora]" in plan("--only lora")[1]

@@ -1,5 +1,6 @@
 """Continue a prompt."""
 
+import datetime
 import resource
 import sys
 import time
@@ -11,18 +12,21 @@ import torch
 import torch.distributed as dist
 
 from dsquant.cli import ranks
+from dsquant.cli.train.run_folder import ADAPTER, MODEL
 from dsquant.errors import ConfigError
-from dsquant.hf import empty_model, files, lora, models
+from dsquant.hf import chat, empty_model, files, lora, models
 from dsquant.kernels.backends import fastest_device
 from dsquant.optim.memory import format_bytes
 from dsquant.utils.requirements import require
 
 
 def run(options: Namespace) -> None:
+    _resolve_run(options)
     if options.adapter:
         lora.require_adapters(options.adapter)
     config = empty_model.read_config(files.locate(options.model))
-    tokenizer = models.load_tokenizer(options.model)
+    has_own = options.adapter and (options.adapter / "tokenizer_config.json").exists()
+    tokenizer = models.load_tokenizer(str(options.adapter) if has_own else options.model)
     prompt = _prompt(tokenizer, options)
     if prompt.numel() + options.max_new_tokens > (most := models.positions(config)):
         raise ConfigError(
@@ -31,6 +35,10 @@ def run(options: Namespace) -> None:
         )
     path = options.deepspeed_config
     model, device = _partitioned(path, options) if path else _in_memory(options)
+    if options.chat:
+        chat.Template(tokenizer, datetime.date.today()).stop_at_end_of_answer(
+            model.generation_config
+        )
     is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
     streamer = models.printer(tokenizer, skip_prompt=options.chat)
     sampling = {"temperature": options.temperature} if options.temperature else {}
@@ -49,6 +57,20 @@ def run(options: Namespace) -> None:
     )
     if is_first_rank:
         _report(tokens.shape[1] - prompt.numel(), time.perf_counter() - began, device)
+
+
+def _resolve_run(options: Namespace) -> None:
+    """--model may be what `dsquant train` has left: its output, or the adapters in that."""
+    folder = Path(options.model)
+    if options.adapter or (folder / files.CONFIG).exists():
+        return
+    if (folder / MODEL / files.CONFIG).exists():
+        options.model = str(folder / MODEL)
+    for adapter in (folder / ADAPTER, folder):
+        if (adapter / lora.ADAPTER_FILES[0]).exists():
+            if not (base := lora.adapter_settings(adapter).base_model_name_or_path):
+                raise ConfigError(f"{adapter} names no model. Give --model, and it as --adapter.")
+            options.model, options.adapter = base, adapter
 
 
 def _prompt(tokenizer: Any, options: Namespace) -> torch.Tensor:
@@ -79,9 +101,13 @@ def _load(options: Namespace, **loading: Any) -> Any:
 def _in_memory(options: Namespace) -> tuple[Any, torch.device]:
     device = fastest_device()
     format = None if options.format == "none" else options.format or "auto"
-    dtype = getattr(torch, options.dtype) if options.dtype else None
-    model = _load(options, format=format, group_size=options.group_size, dtype=dtype, device=device)
-    return model, device
+    loading: dict[str, Any] = {"format": format, "group_size": options.group_size}
+    was_recorded = options.adapter and (options.adapter / lora.BASE_FILE).exists()
+    if was_recorded and (options.format, options.group_size) == (None, None):
+        loading = lora.base_arguments(options.adapter)  # as the adapters were trained over it
+        del loading["model_class"]
+    loading |= {"dtype": options.dtype} if options.dtype else {}
+    return _load(options, device=device, **loading), device
 
 
 def _partitioned(path: Path, options: Namespace) -> tuple[Any, torch.device]:

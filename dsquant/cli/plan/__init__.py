@@ -17,9 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--gpu-memory", type=size, required=True, metavar="SIZE", help="of each GPU")
     add("--host-memory", type=size, metavar="SIZE", help="of each node; offload needs it")
     add("--disk", type=size, metavar="SIZE", help="free on each node's NVMe")
-    add("--headroom", type=size, metavar="SIZE", help="of each GPU, for activations (a fifth)")
+    add("--headroom", type=size, metavar="SIZE", help="of each GPU, for what is not counted")
     add = parser.add_argument_group("the job").add_argument
     add("--only", nargs="+", default=[], metavar="WORD", help="a set-up's name, or words of names")
+    add("--sequence-length", type=at_least(2), metavar="N", help="count activations and logits too")
+    add("--micro-batch-size", type=at_least(1), default=1, metavar="N", help="on each GPU (1)")
+    add("--gradient-checkpointing", action="store_true", help="as for train")
     add("--optimizer", choices=("AdamW", "AdEMAMix"), default="AdamW", help="default: AdamW")
     add("--amsgrad", action="store_true", help="AdamW also keeps its second moment's maximum")
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="of the adapters (16)")

@@ -8,6 +8,7 @@ from dsquant.cli.plan.estimate import Machine, estimate, recommend
 from dsquant.cli.plan.job import Job
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.hf import shapes
+from dsquant.hf.activations import Pass
 from dsquant.optim.memory import format_bytes
 
 _SUFFIXES = {".json": ".json", ".yaml": ".yaml", ".yml": ".yaml"}
@@ -26,7 +27,14 @@ def make(options: Namespace) -> report.Plan:
     machine, candidates = _machine(options), _candidates(options)
     if options.amsgrad and options.optimizer != "AdamW":
         raise ConfigError(f"--amsgrad is for AdamW, not {options.optimizer}")
-    model = shapes.read(options.model, options.lora_rank)
+    if options.gradient_checkpointing and not options.sequence_length:
+        raise ConfigError(
+            "--gradient-checkpointing needs --sequence-length, to count what it saves"
+        )
+    batch = Pass(
+        options.micro_batch_size, options.sequence_length or 0, options.gradient_checkpointing
+    )
+    model = shapes.read(options.model, options.lora_rank, batch if batch.length else None)
     job = Job(
         model,
         options.gpus,
@@ -34,6 +42,7 @@ def make(options: Namespace) -> report.Plan:
         options.lora_rank,
         options.nvme_path,
         options.amsgrad,
+        batch,
     )
     estimates, unavailable = [], {}
     for setup in candidates:
@@ -54,7 +63,8 @@ def _machine(options: Namespace) -> Machine:
             f"--gpus counts those of all nodes, and {options.gpus} do not divide among "
             f"{options.nodes}"
         )
-    headroom = options.gpu_memory // 5 if options.headroom is None else options.headroom
+    default = options.gpu_memory // (10 if options.sequence_length else 5)
+    headroom = default if options.headroom is None else options.headroom
     if headroom >= options.gpu_memory:
         raise ConfigError(
             f"--headroom {format_bytes(headroom)} leaves nothing of --gpu-memory "

@@ -31,7 +31,8 @@ class Estimate(NamedTuple):
 
     setup: SetUp
     config: dict[str, Any]
-    held: Bytes
+    held: Bytes  # in the optimizer's step
+    in_a_pass: dict[str, int]  # on the GPU, beside weights and state; empty without a length
     loading: dict[Place, int]  # while `dsquant train` starts
     too_small: list[Place]
     unknown: list[Place]  # needed, and of a size that was not given
@@ -42,7 +43,7 @@ class Estimate(NamedTuple):
         return not (self.too_small or self.unknown)
 
     def total(self, place: Place) -> int:
-        return _total(self.held, place)
+        return _total(self.held, self.in_a_pass, place)
 
 
 def estimate(job: Job, setup: SetUp, machine: Machine) -> Estimate:
@@ -50,12 +51,17 @@ def estimate(job: Job, setup: SetUp, machine: Machine) -> Estimate:
     held: Bytes = Counter()
     for (place, kind), size in engine.training(job, setup).items():
         held[place, kind] = size * (1 if place == "gpu" else machine.gpus_per_node)
-    needed = {place: size for place in PLACES if (size := _total(held, place))}
+    in_a_pass = {}
+    if job.batch.length:
+        peak = job.model.under_lora if setup.frozen else job.model.in_full
+        in_a_pass = {**peak._asdict(), "engine": engine.in_a_pass(job, setup, held)}
+    needed = {place: size for place in PLACES if (size := _total(held, in_a_pass, place))}
     loading = _loading(job, setup, machine)
     return Estimate(
         setup,
         engine.config(job, setup),
         held,
+        in_a_pass,
         loading,
         too_small=_exceeded(needed, machine),
         unknown=[place for place in needed if machine.room(place) is None],
@@ -69,8 +75,13 @@ def recommend(estimates: list[Estimate]) -> Estimate | None:
     return min(fitting, key=lambda each: bool(each.too_small_to_load), default=None)
 
 
-def _total(held: Bytes, place: Place) -> int:
-    return sum(held[place, kind] for kind in KINDS)
+def _total(held: Bytes, in_a_pass: dict[str, int], place: Place) -> int:
+    """The larger of the step and the backward pass."""
+    always = held[place, "weights"] + held[place, "state"]
+    return max(
+        sum(held[place, kind] for kind in KINDS),
+        always + sum(in_a_pass.values()) * (place == "gpu"),
+    )
 
 
 def _exceeded(needed: dict[Place, int], machine: Machine) -> list[Place]:
@@ -79,10 +90,12 @@ def _exceeded(needed: dict[Place, int], machine: Machine) -> list[Place]:
 
 
 def _loading(job: Job, setup: SetUp, machine: Machine) -> dict[Place, int]:
-    """Every rank reads the whole model, except for LoRA under ZeRO-3, and DeepSpeed moves it."""
+    """Below ZeRO-3, and for LoRA under FSDP2, every rank reads the whole model."""
+    if setup.engine == "zero3" or (setup.engine == "fsdp2" and not setup.frozen):
+        return {}
     if setup.frozen:
-        packed = sum(frozen_bytes(*pair) for pair in job.frozen(setup))
-        return {} if setup.engine == "zero3" else {"host": packed * machine.gpus_per_node}
+        return {
+            "host": sum(frozen_bytes(*pair) for pair in job.frozen(setup)) * machine.gpus_per_node
+        }
     parameters = sum(weight.numel for weight in job.model.weights)
-    host = FP32 * parameters * machine.gpus_per_node
-    return {"host": host} if setup.engine == "fsdp2" else {"gpu": BF16 * parameters, "host": host}
+    return {"gpu": BF16 * parameters, "host": FP32 * parameters * machine.gpus_per_node}

@@ -21,7 +21,7 @@ def config(job: Job, setup: SetUp) -> dict[str, Any]:
     values = {
         "strategy": "fsdp2",
         "precision": "pure_bf16" if setup.bf16_master else "bf16",
-        "micro_batch_size": 1,
+        "micro_batch_size": job.batch.sequences,
         "accumulation_steps": ACCUMULATION_STEPS,
         "gradient_clipping": 1.0,
         "warmup_steps": WARMUP_STEPS,
@@ -47,7 +47,8 @@ def training(job: Job, setup: SetUp) -> Bytes:
             held[where, kind] += master * rows * math.prod(shape[1:])
         placement = job.placement(shape, setup.bits if len(shape) > 1 else 32)
         held[where, "state"] += sum(map(placement.layout.resized(0, rows).nbytes, placement.codecs))
-        gathered[weight.block] += 2 * BF16 * weight.numel  # with its gradient
+        # With its gradient, and what goes into and comes out of the reduction in float32.
+        gathered[weight.block] += (2 * BF16 + FP32) * weight.numel + FP32 * job.share(weight.numel)
     for weight, packing in job.frozen(setup):
         shape = weight.shape or (1,)
         rows = job.share(shape[0])
@@ -57,3 +58,13 @@ def training(job: Job, setup: SetUp) -> Bytes:
     # What lies outside the layers stays gathered while each of them takes its turn.
     held["gpu", "buffers"] = gathered.pop(None, 0) + max(gathered.values(), default=0)
     return held
+
+
+def in_a_pass(job: Job, setup: SetUp, held: Bytes) -> int:
+    """What a GPU holds beside weights, state and activations, as a backward pass begins."""
+    gathered: Counter[int | None] = Counter()
+    for weight, packing in (*job.frozen(setup), *((each, None) for each in job.trained(setup))):
+        gathered[weight.block] += frozen_bytes(weight, packing)
+    # The layer that runs, and the next one, which is gathered meanwhile.
+    outside = gathered.pop(None, 0)
+    return held["gpu", "gradients"] + outside + 2 * max(gathered.values(), default=0)

@@ -8,8 +8,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dsquant.cli.plan.setups import SetUp
+from dsquant.errors import WidthError
 from dsquant.formats.groups import DEFAULT_GROUP_SIZE
 from dsquant.formats.packing import Packing
+from dsquant.hf.activations import Pass
 from dsquant.hf.shapes import ModelShapes, Weight
 from dsquant.kernels.rules import Moment
 from dsquant.optim.build import registry
@@ -19,6 +21,7 @@ from dsquant.weights.quantize import packing_along
 BF16, FP32 = torch.bfloat16.itemsize, torch.float32.itemsize
 ACCUMULATION_STEPS = 4
 WARMUP_STEPS = 10
+_ONE_SEQUENCE = Pass(1, 0, False)  # of unknown length
 
 Place = Literal["gpu", "host", "disk"]
 Kind = Literal["weights", "gradients", "state", "temporaries", "buffers"]
@@ -32,12 +35,13 @@ class Job(NamedTuple):
     lora_rank: int
     nvme_path: str
     amsgrad: bool = False
+    batch: Pass = _ONE_SEQUENCE
 
     @property
     def moments(self) -> tuple[Moment, ...]:
         return registry.CLASSES[f"DSQuant{self.optimizer}"].moments_of({"amsgrad": self.amsgrad})
 
-    def trained(self, setup: SetUp) -> list[Weight]:
+    def trained(self, setup: SetUp) -> Sequence[Weight]:
         return self.model.adapters if setup.frozen else self.model.weights
 
     def share(self, size: int) -> int:
@@ -46,13 +50,14 @@ class Job(NamedTuple):
     def placement(self, shape: Sequence[int], bits: int, partitions: int = 1) -> Placement:
         return place(torch.empty(shape, device="meta"), self.moments, bits, partitions)
 
-    def group_size(self, setup: SetUp) -> int:
-        """The format's own if it divides every layer, and under FSDP2 every shard."""
+    def group_size(self, setup: SetUp) -> int | None:
+        """None is each layer's default. FSDP2 may cut a transposed layer, but not its groups."""
+        if setup.engine != "fsdp2" or all(each.input_dim != 0 for each in self.model.weights):
+            return None
         sizes = []
         for shape, _, dim in self.model.weights:
             if dim is not None:
-                is_cut = dim == 0 and setup.engine == "fsdp2"
-                sizes += [shape[dim], self.share(shape[dim]) if is_cut else 0]
+                sizes += [shape[dim], self.share(shape[dim]) if dim == 0 else 0]
         return math.gcd(DEFAULT_GROUP_SIZE, *sizes)
 
     def frozen(self, setup: SetUp) -> list[tuple[Weight, Packing | None]]:
@@ -61,8 +66,13 @@ class Job(NamedTuple):
             return []
         size = self.group_size(setup)
 
-        def packing(shape: tuple[int, ...], dim: int) -> Packing:
-            return packing_along(dim, format, shape, torch.bfloat16, group_size=size)
+        def packing(shape: tuple[int, ...], dim: int) -> Packing | None:
+            try:
+                return packing_along(dim, format, shape, torch.bfloat16, group_size=size)
+            except WidthError:
+                if size:
+                    raise
+                return None
 
         return [
             (weight, None if weight.input_dim is None else packing(weight.shape, weight.input_dim))
@@ -75,7 +85,8 @@ class Job(NamedTuple):
         return {"type": f"DSQuant{self.optimizer}", "params": settings}
 
     def weights_block(self, setup: SetUp) -> dict[str, Any]:
-        return {"format": setup.frozen, "group_size": self.group_size(setup)}
+        size = self.group_size(setup)
+        return {"format": setup.frozen, **({"group_size": size} if size else {})}
 
     def lora_block(self) -> dict[str, Any]:
         return {"rank": self.lora_rank, "alpha": 2 * self.lora_rank}

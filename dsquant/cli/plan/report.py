@@ -15,9 +15,10 @@ from dsquant.optim.memory import format_bytes
 
 _NAMES = {"gpu": "GPU", "host": "host", "disk": "disk"}
 _FLAGS = {"host": "--host-memory", "disk": "--disk"}
-LEFT_OUT = (
+_NEVER_COUNTED = "the CUDA context, the allocator's slack, data and checkpoints"
+_OF_A_PASS = (
     "activations and logits, communication buckets, weights that are gathered ahead or kept for "
-    "the backward pass, the CUDA context, the allocator's slack, data and checkpoints"
+    "the backward pass"
 )
 
 
@@ -33,6 +34,10 @@ class Plan(NamedTuple):
     def parameters(self) -> int:
         return sum(weight.numel for weight in self.job.model.weights)
 
+    @property
+    def left_out(self) -> str:
+        return _NEVER_COUNTED if self.job.batch.length else f"{_OF_A_PASS}, {_NEVER_COUNTED}"
+
 
 def config_text(estimate: Estimate) -> str:
     if estimate.setup.suffix == ".yaml":
@@ -44,6 +49,8 @@ def as_json(plan: Plan) -> str:
     setups = {
         each.setup.name: {
             **{place: {kind: each.held[place, kind] for kind in KINDS} for place in PLACES},
+            "in_a_pass": each.in_a_pass,
+            "gpu_peak": each.total("gpu"),
             "fits": each.fits,
             "loading": each.loading,
             "loads": not each.too_small_to_load,
@@ -56,7 +63,7 @@ def as_json(plan: Plan) -> str:
         "recommended": plan.chosen and plan.chosen.setup.name,
         "setups": setups,
         "unavailable": plan.unavailable,
-        "left_out": LEFT_OUT,
+        "left_out": plan.left_out,
     }
     return json.dumps(fields, indent=2)
 
@@ -117,14 +124,15 @@ def _verdict(estimate: Estimate) -> str:
 def _notes(plan: Plan) -> Iterator[str]:
     yield "Host and disk are those of one node."
     yield (
-        f"Left out: {LEFT_OUT}. For those, {format_bytes(plan.machine.headroom)} of each GPU "
-        "(--headroom) and a tenth of host memory are kept free. Activations grow with the batch "
-        "and the sequence length, and may need more."
+        f"Left out: {plan.left_out}. For those, {format_bytes(plan.machine.headroom)} of each GPU "
+        "(--headroom) and a tenth of host memory are kept free."
     )
+    if not plan.job.batch.length:
+        yield "Activations may need more. Give --sequence-length to have them counted."
     if any(each.fits and each.too_small_to_load for each in plan.estimates):
         yield (
-            "* Only in a script that loads the model into its shards, as Trainer does under "
-            "ZeRO-3. `dsquant train` first loads the whole model on every rank, which does not fit."
+            "* Only in a script of your own. With this set-up `dsquant train` first loads the "
+            "whole model on every rank, which does not fit."
         )
     for reason in dict.fromkeys(plan.unavailable.values()):
         names = [name for name, why in plan.unavailable.items() if why == reason]
@@ -133,6 +141,9 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 def _breakdown(chosen: Estimate) -> str:
     rows = [[kind, *(_size(chosen.held[place, kind]) for place in PLACES), ""] for kind in KINDS]
+    for kind, size in chosen.in_a_pass.items():
+        remark = "in a pass, in place of the three rows above" * (kind == "activations")
+        rows.append([kind, _size(size), "-", "-", remark])
     if chosen.loading:
         remark = "earlier, in `dsquant train`"
         rows.append(["loading", *(_size(chosen.loading.get(place)) for place in PLACES), remark])
@@ -163,4 +174,6 @@ def _next_steps(plan: Plan, chosen: Estimate, output: Path | None) -> Iterator[s
         yield (
             f"Train:  {launcher * (job.ranks > 1)}dsquant train {config} --model {model} "
             "--data FILE"
+            + f" --sequence-length {job.batch.length}" * bool(job.batch.length)
+            + " --gradient-checkpointing" * job.batch.checkpointing
         )

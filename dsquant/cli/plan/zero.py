@@ -29,6 +29,7 @@ _LARGEST_PERSISTENT = 10**5  # elements; such a parameter stays gathered
 _SMALLEST_SWAPPED = 2**20  # bytes
 _SWAP_ALIGNMENT = 1024  # bytes
 _WEIGHT_BUFFERS = 5
+_PREFETCHED, _REUSE_DISTANCE = 5 * 10**7, 10**9  # elements
 
 _FP64 = 8  # the norm is taken of a float64 copy of each gradient in turn
 _PIPELINED_SUB_GROUPS = 3
@@ -50,7 +51,7 @@ def config(job: Job, setup: SetUp) -> dict[str, Any]:
         if device == "nvme":
             zero[block] |= {"nvme_path": job.nvme_path, **on_nvme}
     values: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": 1,
+        "train_micro_batch_size_per_gpu": job.batch.sequences,
         "gradient_accumulation_steps": ACCUMULATION_STEPS,
         "gradient_clipping": 1.0,
         "bf16": {"enabled": True},
@@ -91,6 +92,20 @@ def training(job: Job, setup: SetUp) -> Bytes:
         if setup.weights_on == "nvme":  # for writing a sub-group back, sized as if it were whole
             held["host", "buffers"] += BF16 * largest * job.ranks
     return held
+
+
+def in_a_pass(job: Job, setup: SetUp, held: Bytes) -> int:
+    """What a GPU holds beside weights, state and activations, as a backward pass begins."""
+    sizes = [weight.numel for weight in job.trained(setup)]
+    share, bucket = job.share(sum(sizes)), BF16 * BUCKET_SIZE
+    if setup.engine != "zero3":
+        return held["gpu", "gradients"] + bucket
+    flat = [frozen_bytes(*pair) // BF16 for pair in job.frozen(setup)]
+    whole = sum(size for size in (*sizes, *flat) if size > _LARGEST_PERSISTENT)
+    # The forward pass keeps a layer that is soon needed again, which counts the way there and back.
+    kept = _PREFETCHED + (0 if setup.weights_on else _REUSE_DISTANCE // 2)
+    gathered = max(BF16 * min(whole, kept), held["gpu", "buffers"] // 2)
+    return (0 if setup.optimizer_on else BF16 * share) + bucket + gathered
 
 
 def _state(job: Job, setup: SetUp, elements: int) -> int:

@@ -1,4 +1,4 @@
-"""Train a language model on text. With no arguments: a small Llama, for about a minute."""
+"""Train a language model on text or chats. With no arguments: a small Llama, for about a minute."""
 
 import argparse
 from pathlib import Path
@@ -14,11 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a hub name or a folder; default: a new Llama of a million parameters")
     add("--data", type=Path, help="text, JSON Lines or a JSON array; default: Python's reference")
     add("--field", default="text", help="the field of a JSON line that holds the text (text)")
+    add("--chat-template", metavar="SOURCE", help="a Jinja file or a model; default: --model's")
+    add("--gradient-checkpointing", action="store_true", help="recompute activations, to fit")
     add("--steps", type=at_least(1), default=400, help="optimizer steps in all (400)")
     add("--output", type=Path, metavar="DIR", help="default: a new folder in runs/")
     add("--resume", action="store_true", help="continue from the newest checkpoint in --output")
     add("--save-every", type=at_least(1), default=500, metavar="N", help="also at the end (500)")
-    add("--sequence-length", type=at_least(2), default=128, metavar="N", help="tokens (128)")
+    add("--sequence-length", type=at_least(2), metavar="N", help="tokens (128; 2048 for chats)")
     add("--lr", type=at_least(0, float), help="replaces the config's learning rate")
     add("--bits", type=int, choices=(4, 8, 32), help="replaces the config's bits")
     add("--seed", type=at_least(0), default=0, help="for new weights, data order and dropout (0)")

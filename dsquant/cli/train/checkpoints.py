@@ -51,11 +51,9 @@ def newest(run: RunFolder, identity: RunIdentity, set_by: Mapping[str, str]) -> 
     return folder, step
 
 
-def weight_settings(run: RunFolder) -> dict[str, Any]:
-    """How the frozen weights of the newest checkpoint were quantized."""
-    manifest = ranks.on_first_rank(lambda: _read_manifest(run.newest_checkpoint()[0]))
-    weights = manifest.settings.get("weights")
-    return weights if isinstance(weights, dict) else {}
+def saved_settings(run: RunFolder) -> dict[str, Any]:
+    """Those of the newest checkpoint."""
+    return ranks.on_first_rank(lambda: _read_manifest(run.newest_checkpoint()[0])).settings
 
 
 def damaged(problem: object, folder: Path) -> CheckpointError:

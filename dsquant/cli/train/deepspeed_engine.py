@@ -16,6 +16,7 @@ from dsquant.deepspeed.config import block, config_keys
 from dsquant.deepspeed.optimizer import nonfinite
 from dsquant.deepspeed.weights.loading import Partitioner
 from dsquant.errors import CheckpointError, ConfigError, DSQuantError
+from dsquant.hf import model_tensors
 from dsquant.optim.build.replace import OptimizerBlock
 from dsquant.utils.ranks import failing_together, local_rank
 
@@ -86,9 +87,9 @@ class DeepSpeedTrainer:
         self.device: torch.device = self._engine.device
         self.micro_batch_size: int = self._engine.train_micro_batch_size_per_gpu()
         self.accumulation_steps: int = self._engine.gradient_accumulation_steps()
-        dtype = self._engine.get_data_types()[0]
+        self.dtype: torch.dtype = self._engine.get_data_types()[0]
         self.fixed_settings: dict[str, Any] = {
-            "precision": _PRECISIONS[dtype],
+            "precision": _PRECISIONS[self.dtype],
             "optimizer.params.groups": config["optimizer"]["params"].get("groups"),
             "dsquant.optimizer.float32": (block.read_optimizer(config) or OptimizerBlock()).float32,
         }
@@ -110,6 +111,12 @@ class DeepSpeedTrainer:
                 with deepspeed.zero.GatheredParameters([param]):
                     weights[name] = param.detach().to("cpu", copy=True)
         return weights
+
+    def whole_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in model_tensors.distinct(self._engine.module):
+            with deepspeed.zero.GatheredParameters([tensor]):
+                whole = tensor.detach().clone()
+            yield name, whole
 
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(

@@ -1,5 +1,6 @@
 """The engine that the command line chooses. Each is imported only once it is chosen."""
 
+import functools
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ class Trainer(Protocol):
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
     device: torch.device
+    dtype: torch.dtype  # that the model computes in
     micro_batch_size: int
     accumulation_steps: int
     fixed_settings: dict[str, Any]  # those that a resumed run must keep
@@ -39,6 +41,9 @@ class Trainer(Protocol):
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         """Whole copies on the CPU, under their names in the model that the trainer was given."""
 
+    def whole_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's state dict, each distinct tensor gathered in its turn."""
+
     def save(self, folder: Path) -> None: ...
 
     def load(self, folder: Path) -> None: ...
@@ -52,6 +57,9 @@ class Engine(NamedTuple):
     weights: WeightSettings | None
     # For LoRA, after start_ranks: the `dtype` and `place` to load the frozen model with.
     destination: Callable[[], tuple[torch.dtype, Place | None]]
+    # The same for a model that is trained in full. Without a `place`, each rank needs all of it.
+    shards: Callable[[], tuple[torch.dtype, Place | None]]
+    reentrant: bool = False  # the kind of activation checkpointing that works under it
 
 
 def choose(options: Namespace) -> Engine:
@@ -68,13 +76,15 @@ def _pytorch(path: Path, options: Namespace) -> Engine:
     from dsquant.cli.train import fsdp_engine, fsdp_settings
 
     config = fsdp_settings.read_config(path, options.lr, options.bits)
+    keeper = functools.cache(lambda: fsdp_engine.row_keeper(config))
     return Engine(
         "PyTorch",
         lambda share_gpu: fsdp_engine.start_ranks(config, share_gpu),
-        lambda model: fsdp_engine.FSDPTrainer(model, models.blocks(model), config),
+        lambda model: fsdp_engine.FSDPTrainer(model, models.blocks(model), config, keeper()),
         None if config.lora is None else lora.read_settings(config.lora, f"{path}: lora"),
         config.weights,
         lambda: (fsdp_engine.DTYPES[config.precision] or torch.float32, None),
+        lambda: (torch.bfloat16 if config.precision == "pure_bf16" else torch.float32, keeper()),
     )
 
 
@@ -102,4 +112,6 @@ def _deepspeed(options: Namespace) -> Engine:
         lora.read_settings(config["lora"], f"{path}: lora") if "lora" in config else None,
         weights,
         lambda: deepspeed_engine.destination(config),
+        lambda: deepspeed_engine.destination(config),
+        reentrant=True,  # the other kind would keep weights that ZeRO-3 has released again
     )

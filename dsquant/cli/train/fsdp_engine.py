@@ -18,7 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from dsquant.cli.train import training_state
 from dsquant.cli.train.fsdp_settings import Settings
 from dsquant.errors import ConfigError
-from dsquant.fsdp.dtensors import local
+from dsquant.fsdp.dtensors import gathered, local
+from dsquant.fsdp.loading import RowKeeper
+from dsquant.hf import model_tensors
 from dsquant.kernels.backends import fastest_device
 from dsquant.optim.build import registry
 from dsquant.utils.ranks import local_rank
@@ -43,6 +45,13 @@ def start_ranks(config: Settings, share_gpu: bool) -> None:
         dist.init_process_group(backend)
 
 
+def row_keeper(config: Settings) -> RowKeeper | None:
+    if config.strategy not in ("fsdp2", "hsdp"):
+        return None
+    shards = dist.get_world_size() // _replicas(config, dist.get_world_size())
+    return RowKeeper(dist.get_rank() % shards, shards)
+
+
 @dataclass
 class _Progress:
     loss_scale: float
@@ -53,13 +62,23 @@ class _Progress:
 class FSDPTrainer:
     SET_BY: ClassVar = {"the batch size": "batch_size, or micro_batch_size and accumulation_steps"}
 
-    def __init__(self, model: Module, blocks: Sequence[Module], config: Settings) -> None:
-        """Each of `blocks` becomes an FSDP unit, and the rest of the model one more."""
+    def __init__(
+        self,
+        model: Module,
+        blocks: Sequence[Module],
+        config: Settings,
+        rows: RowKeeper | None = None,
+    ) -> None:
+        """Each of `blocks` becomes an FSDP unit, and the rest of the model one more.
+
+        `rows` has the weights of a model that was left empty.
+        """
         ranks, self.device = dist.get_world_size(), fastest_device()
         if self.device.type != "cpu":
             self.device = torch.device(self.device.type, torch.accelerator.current_device_index())
         self.micro_batch_size: int = config.micro_batch_size
         self.accumulation_steps = config.accumulation_on(ranks)
+        self._module, self.dtype = model, DTYPES[config.precision] or torch.float32
         self._config, self._replicas = config, _replicas(config, ranks)
         if config.precision == "pure_bf16":
             for param in model.parameters():  # not the buffers: rotary embeddings need float32
@@ -71,6 +90,8 @@ class FSDPTrainer:
             self.model = _fsdp1(model, blocks, config, self.device)
         else:
             self.model = _fsdp2(model, blocks, config, self.device, self._replicas)
+            if rows:
+                rows.fill(model, torch.device("cpu") if config.cpu_offload else self.device)
         self._parameters = [param for param in self.model.parameters() if param.requires_grad]
         self.optimizer: torch.optim.Optimizer = registry.build(
             config.optimizer, self._parameters, self.model
@@ -106,6 +127,16 @@ class FSDPTrainer:
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         shards = training_state.trainable(self.model, self.model.state_dict())
         return {name: shard.full_tensor().cpu() for name, shard in shards.items()}
+
+    def whole_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        with contextlib.ExitStack() as held:
+            if isinstance(self.model, fsdp.FullyShardedDataParallel):
+                held.enter_context(self.model.summon_full_params(self.model, writeback=False))
+            elif isinstance(self.model, fsdp.FSDPModule):
+                self.model.reshard()  # which a forward pass without a backward one has not done
+            for name, tensor in model_tensors.distinct(self._module):
+                whole = gathered(tensor.detach().to(self.device))
+                yield name.replace("_fsdp_wrapped_module.", ""), whole
 
     def save(self, folder: Path) -> None:
         counters, adapters = asdict(self._progress), self._config.lora is not None

@@ -1,6 +1,7 @@
-"""Train a causal language model on text."""
+"""Train a causal language model on text or chats."""
 
 import contextlib
+import datetime
 import functools
 import math
 import re
@@ -15,16 +16,16 @@ from tqdm import tqdm
 
 from dsquant import kernels, memory_report
 from dsquant.cli import data, ranks
-from dsquant.cli.train import checkpoints, engines, frozen
-from dsquant.cli.train.run_folder import RunFolder
+from dsquant.cli.train import checkpoints, corpus, engines, frozen, result
+from dsquant.cli.train.run_folder import ADAPTER, MODEL, RunFolder
 from dsquant.errors import ConfigError, DSQuantError
 from dsquant.fsdp.dtensors import local
-from dsquant.hf import lora, models
+from dsquant.hf import chat, lora, models
 from dsquant.kernels.noise import digest
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 
-_ADAPTER = "adapter"
+_TEXT_LENGTH, _CHAT_LENGTH = 128, 2048
 
 
 def run(options: Namespace) -> None:
@@ -32,7 +33,7 @@ def run(options: Namespace) -> None:
         raise ConfigError("--resume needs the --output folder of the run")
     engine = engines.choose(options)
     documents = (
-        data.read_documents(options.data, options.field)
+        data.read_examples(options.data, options.field)
         if options.data
         else data.python_documentation()
     )
@@ -44,13 +45,12 @@ def run(options: Namespace) -> None:
         _Run(options, engine, documents, folder).train()
 
 
-def _with_defaults_stated(engine: engines.Engine, resumed: RunFolder | None) -> engines.Engine:
+def _with_defaults_stated(engine: engines.Engine, saved: dict[str, Any]) -> engines.Engine:
     """A resume quantizes the frozen weights again, and must do so with the defaults that it had."""
     if not (weights := engine.weights):
         return engine
     defaults = {"experts": True} | ({"deepspeed_codes": False} if weights.format == "int8" else {})
-    saved = checkpoints.weight_settings(resumed) if resumed else {}
-    stated = {key: saved.get(key, value) for key, value in defaults.items()}
+    stated = {key: (saved.get("weights") or {}).get(key, value) for key, value in defaults.items()}
     stated |= weights.model_dump(exclude_none=True)
     return engine._replace(weights=weights.model_copy(update=stated))
 
@@ -75,6 +75,17 @@ def _update_rule(optimizer: torch.optim.Optimizer) -> str:
     return "AdamW" if getattr(optimizer, "adam_w_mode", is_decoupled) else "Adam"
 
 
+def _in_full(engine: engines.Engine, name: str | None, length: int) -> models.LanguageModel:
+    if name is None:
+        return models.small_llama(length)
+    dtype, place = engine.shards()
+    if place and models.is_plain_safetensors(name):
+        return models.pretrained(name, length, format=None, dtype=dtype, place=place, strict=False)
+    if place:
+        _print_once(f"Every rank loads all of {name}, since it is not plain safetensors")
+    return models.pretrained(name, length)
+
+
 def _print_once(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, flush=True)
@@ -82,24 +93,35 @@ def _print_once(message: str) -> None:
 
 class _Run:
     def __init__(
-        self, options: Namespace, engine: engines.Engine, documents: list[str], folder: RunFolder
+        self, options: Namespace, engine: engines.Engine, documents: list[Any], folder: RunFolder
     ) -> None:
         self.options, self.folder = options, folder
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         torch.manual_seed(options.seed)
-        length = options.sequence_length
-        engine = _with_defaults_stated(engine, folder if options.resume else None)
+        is_chat = isinstance(documents[0], chat.Conversation)
+        length = options.sequence_length or _TEXT_LENGTH
+        saved = checkpoints.saved_settings(folder) if options.resume else {}
+        began = saved.get("began") or ranks.on_first_rank(datetime.date.today).isoformat()
+        engine = _with_defaults_stated(engine, saved)
         self.base = base = frozen.Base(engine) if engine.lora else None
-        if base:
-            model = base.with_adapters(options.model, length)
-        elif options.model:
-            model = models.pretrained(options.model, length)
+        load = base.with_adapters if base else functools.partial(_in_full, engine)
+        model = load(options.model, length)
+        self.module, self.tokenizer = model.module, model.tokenizer
+        if options.chat_template:
+            self.tokenizer.chat_template = models.chat_template(options.chat_template)
+        if is_chat:
+            most = min(_CHAT_LENGTH, models.positions(self.module.config))
+            length = options.sequence_length or int(most)
+            self.corpus = self._chats(documents, length, datetime.date.fromisoformat(began))
         else:
-            model = models.small_llama(length)
-        self.peft_model = model.module if base else None
-        self.corpus = data.Corpus(model.tokenize(documents), length, options.seed)
-        named = model.module.named_parameters()
-        shapes = {name: list(p.shape) for name, p in named if p.requires_grad or not base}
+            self.corpus = corpus.Text(model.tokenize(documents), length, options.seed)
+        if options.gradient_checkpointing:
+            models.checkpoint_activations(self.module, engine.reentrant)
+        shapes = {
+            name: list(getattr(param, "ds_shape", param.shape))
+            for name, param in self.module.named_parameters()
+            if param.requires_grad or not base
+        }
         _print_once(
             f"Training {'adapters for ' if base else ''}{options.model or 'a small Llama'} "
             f"({sum(map(math.prod, shapes.values())):,} parameters) on "
@@ -111,6 +133,7 @@ class _Run:
             "--sequence-length": length,
             "--seed": options.seed,
             "the tokens": self.corpus.fingerprint,
+            "began": began,  # the date that a chat template is given
             "the batch size": self.batch_size,
             **trainer.fixed_settings,
             **_optimizer_settings(trainer.optimizer),
@@ -118,11 +141,28 @@ class _Run:
         }
         self.identity = checkpoints.RunIdentity(engine.name, shapes, settings)
 
+    def _chats(
+        self, conversations: list[chat.Conversation], length: int, today: datetime.date
+    ) -> corpus.Corpus:
+        if not self.tokenizer.chat_template:
+            raise ConfigError(
+                f"{self.options.data} holds chats, and the model has no chat template. Give "
+                "--chat-template a Jinja file, or a model that has one."
+            )
+        template = chat.Template(self.tokenizer, today)
+        chats = corpus.Chats(template, conversations, length, self.options.seed)
+        if chats.too_long:
+            _print_once(
+                f"{chats.too_long} conversation(s) are cut at --sequence-length {length}. "
+                f"{chats.left_out} of them lose every answer, and are left out."
+            )
+        template.stop_at_end_of_answer(self.module.generation_config)
+        return chats
+
     def train(self) -> None:
         options = self.options
         start = self._resume() if options.resume else 0
         loss_before, seconds = self._held_out_loss(), []
-        tokens_per_step = self.batch_size * options.sequence_length
         steps = range(start + 1, options.steps + 1)
         progress = tqdm(
             steps,
@@ -139,7 +179,7 @@ class _Run:
             if not math.isfinite(loss):
                 raise DSQuantError(f"the loss is {loss} at step {step}; try a lower --lr")
             progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            record = {"step": step, "loss": loss, "lr": lr, "tokens": step * tokens_per_step}
+            record = {"step": step, "loss": loss, "lr": lr, "tokens": self._tokens_after(step)}
             record["seconds"] = round(seconds[-1], 4)
             if not applied:
                 record["skipped"] = True
@@ -152,10 +192,26 @@ class _Run:
                         "checkpoints are unchanged; try a lower --lr."
                     )
                 checkpoints.save(self.folder, step, self.identity, self._save)
-        if self.peft_model is not None:
-            ranks.on_first_rank(lambda: self.folder.copy_from_newest(_ADAPTER))
         timed = seconds[1:] or seconds  # the first step compiles
-        self._report(loss_before, tokens_per_step * len(timed) / sum(timed) if timed else 0.0)
+        tokens = self._tokens_after(options.steps) - self._tokens_after(options.steps - len(timed))
+        if not math.isfinite(loss := self._held_out_loss()):
+            raise DSQuantError(f"the held-out loss is {loss} at the end; try a lower --lr")
+        self._report(loss_before, loss, tokens / sum(timed) if timed else 0.0)
+        self._save_result()
+
+    def _tokens_after(self, step: int) -> int:
+        return self.corpus.tokens_before(step * self.batch_size)
+
+    def _save_result(self) -> None:
+        if self.base:
+            folder = self.folder.path / ADAPTER
+            ranks.on_first_rank(lambda: self.folder.copy_from_newest(ADAPTER))
+            ranks.on_first_rank(lambda: result.save_tokenizer(self.tokenizer, folder))
+            _print_once(f"Adapters         {folder}")
+        else:
+            folder = self.folder.path / MODEL
+            result.save_model(self.trainer, self.module, self.tokenizer, folder)
+            _print_once(f"Model            {folder}")
 
     def _first_not_finite(self) -> str | None:
         """The name of a weight that is NaN or infinite on any rank."""
@@ -171,18 +227,22 @@ class _Run:
     def _save(self, folder: Path) -> None:
         self.trainer.save(folder)
         if base := self.base:
-            weights, adapters = self.trainer.trainable_weights(), folder / _ADAPTER
-            ranks.on_first_rank(lambda: lora.save_adapters(self.peft_model, weights, adapters))
+            weights, adapters = self.trainer.trainable_weights(), folder / ADAPTER
+            ranks.on_first_rank(lambda: lora.save_adapters(self.module, weights, adapters))
             ranks.on_first_rank(lambda: base.describe(adapters))
 
     def _step(self, step: int) -> tuple[float, bool]:
         trainer, size, losses = self.trainer, self.trainer.micro_batch_size, []
         torch.manual_seed(digest(self.options.seed, step, self.rank))  # dropout resumes exactly
 
+        first = (step - 1) * self.batch_size
+        # The engines average the micro-batches' losses, and every token is to count the same.
+        predictions = self.corpus.batch(first, self.batch_size).predictions
+
         def loss_of(micro_step: int) -> torch.Tensor:
-            position = (step - 1) * self.batch_size + (micro_step * self.ranks + self.rank) * size
-            tokens = self.corpus.batch(position, size).to(trainer.device)
-            loss = models.next_token_loss(trainer.model, tokens)
+            batch = self.corpus.batch(first + (micro_step * self.ranks + self.rank) * size, size)
+            weight = batch.predictions * (self.batch_size // size) / predictions
+            loss = self._loss(batch) * weight
             losses.append(loss.detach().float())
             return loss
 
@@ -191,17 +251,22 @@ class _Run:
         (summed,) = ranks.total(torch.stack(losses).mean().item(), device=trainer.device)
         return summed / self.ranks, applied
 
+    def _loss(self, batch: corpus.Batch) -> torch.Tensor:
+        tokens, labels = (part.to(self.trainer.device) for part in batch)
+        return models.next_token_loss(self.trainer.model, tokens, labels)
+
     @torch.no_grad()
     def _held_out_loss(self) -> float:
         trainer, summed = self.trainer, 0.0
         trainer.model.eval()
-        batches = self.corpus.held_out.split(trainer.micro_batch_size)
+        batches = self.corpus.held_out(trainer.micro_batch_size)
         for first in range(0, len(batches), self.ranks):
             # A sharded model needs every rank in every pass, so spare ranks repeat a batch.
             counts = first + self.rank < len(batches)
-            tokens = batches[first + self.rank * counts].to(trainer.device)
-            summed += models.next_token_loss(trainer.model, tokens).item() * len(tokens) * counts
-        return ranks.total(summed, device=trainer.device)[0] / len(self.corpus.held_out)
+            batch = batches[first + self.rank * counts]
+            summed += self._loss(batch).item() * batch.predictions * counts
+        (total,) = ranks.total(summed, device=trainer.device)
+        return total / sum(batch.predictions for batch in batches)
 
     def _resume(self) -> int:
         checkpoint, step = checkpoints.newest(self.folder, self.identity, self.trainer.SET_BY)
@@ -216,10 +281,8 @@ class _Run:
         _print_once(f"Resumed from {checkpoint}")
         return step
 
-    def _report(self, loss_before: float, tokens_per_second: float) -> None:
-        loss, optimizer = self._held_out_loss(), self.trainer.optimizer
-        if not math.isfinite(loss):
-            raise DSQuantError(f"the held-out loss is {loss} at the end; try a lower --lr")
+    def _report(self, loss_before: float, loss: float, tokens_per_second: float) -> None:
+        optimizer = self.trainer.optimizer
         here = memory_report(optimizer)
         state, float32, parameters = ranks.total(
             here.state, here.float32_state, here.parameters, device=self.trainer.device
@@ -245,5 +308,3 @@ class _Run:
             f"Memory saved     {format_bytes(float32 - state)} of fp32's {format_bytes(float32)}\n"
             f"Output           {self.folder.path}"
         )
-        if self.peft_model is not None:
-            _print_once(f"Adapters         {self.folder.path / _ADAPTER}")

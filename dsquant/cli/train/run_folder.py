@@ -12,6 +12,8 @@ from dsquant.errors import CheckpointError, ConfigError, DSQuantError
 from dsquant.utils.files import atomically, commit, sync, write_text
 from dsquant.utils.locking import locked
 
+MODEL, ADAPTER = "model", "adapter"  # the subfolders that hold the result
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:

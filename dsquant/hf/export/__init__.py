@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from dsquant.config import require_known
 from dsquant.errors import ConfigError
 from dsquant.formats.packing import Packing
-from dsquant.hf import empty_model, files, lora, saving
+from dsquant.hf import empty_model, files, lora, model_tensors, saving
 from dsquant.hf.export import companions, compressed
 from dsquant.hf.export.merging import Merger, in_floats
 from dsquant.hf.export.stored_names import StoredNames
@@ -94,14 +94,13 @@ class _Export:
         self._folder = folder = files.locate(name, also=companions.PATTERNS)
         options, config = lora.base_arguments(adapter), empty_model.read_config(folder)
         dtype, kind, observer = (options.pop(k, None) for k in ("dtype", "model_class", "observer"))
-        named = [options.pop(key, None) for key in ("format", "group_size", "include", "exclude")]
-        request = LoadRequest(*named, options)  # type: ignore[call-arg]
+        request = LoadRequest.of(options)
         self._reader = ModelReader(files.Files(folder), config, request, dtype, model_class=kind)
         self._model = model = self._reader.model
         self._choose_base = RangeChooser(self._reader.packings.values(), observer, False)
         checked = Merger(self._empty(torch.float32), adapter)  # also if they are not to be merged
         self._merger = checked if merge else Merger(model, None)
-        self._names = StoredNames(self._reader)
+        self._names = StoredNames(model, self._reader.transforms, self._reader.stored_shapes)
         self._dtype, self._choose = torch.bfloat16, RangeChooser((), None, False)
         self._packings: dict[str, Packing] = {}  # of the matrices to be written packed, by layer
         self._quantization: dict[str, Any] | None = None
@@ -150,9 +149,9 @@ class _Export:
         model, dtype = self._model, str(self._dtype).removeprefix("torch.")
         changes: dict[str, Any] = {"dtype": dtype, "torch_dtype": dtype}
         target = self._empty(self._dtype)  # with the config's ties, and each tensor's dtype
-        groups = [self._untied(names) for names in empty_model.slots(model)]
-        if sum(map(len, groups)) > len(empty_model.slots(target)):
-            changes["tie_word_embeddings"], groups = False, empty_model.slots(model)
+        groups = [self._untied(names) for names in model_tensors.slots(model)]
+        if sum(map(len, groups)) > len(model_tensors.slots(target)):
+            changes["tie_word_embeddings"], groups = False, model_tensors.slots(model)
         config = companions.config_text(self._folder, model, changes, self._quantization)
         with saving.naming_failures(output):
             companions.copy(self._folder, output)
@@ -171,7 +170,7 @@ class _Export:
         self, groups: list[list[str]], targets: Mapping[str, torch.Tensor]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         held: dict[str, torch.Tensor] = {}
-        for names, written in zip(empty_model.slots(self._model), groups, strict=True):
+        for names, written in zip(model_tensors.slots(self._model), groups, strict=True):
             tensor = self._reader.read(names, "cpu", self._choose_base).detach()
             for name in written:
                 if layer_name(name) in self._packings:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dsquant.errors import ConfigError, UnsupportedError
-from dsquant.hf import empty_model, experts, lora
+from dsquant.hf import experts, lora, model_tensors
 from dsquant.tensors import QuantizedWeight
 from dsquant.tensors.weight_stacks import unstack
 from dsquant.weights.slots import WEIGHT, Slot
@@ -27,7 +27,7 @@ class Merger:
     """peft wraps an empty model, whose layers then get their weights in turn."""
 
     def __init__(self, empty: Any, folder: Path | None) -> None:
-        self._slots = {name: Slot(*empty_model.owner(empty, name)) for name in empty.state_dict()}
+        self._slots = {name: Slot(*model_tensors.owner(empty, name)) for name in empty.state_dict()}
         self._layers: dict[Slot, Any] = {}  # peft's
         self._saved_whole: dict[Slot, Tensor] = {}
         if folder is not None:
@@ -55,7 +55,7 @@ class Merger:
                 self._layers[Slot(layer.get_base_layer(), attribute)] = layer
             elif hasattr(layer, "original_module"):  # of `modules_to_save`
                 for name, tensor in layer.modules_to_save[self._adapter].state_dict().items():
-                    slot = Slot(*empty_model.owner(layer.original_module, name))
+                    slot = Slot(*model_tensors.owner(layer.original_module, name))
                     self._saved_whole[slot] = tensor
 
     def changes(self, name: str) -> bool:

@@ -1,11 +1,10 @@
 """A model's tensors under the names and in the shapes that its checkpoints have."""
 
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
-
-from dsquant.hf.model_reader import ModelReader
 
 Tensors = dict[str, torch.Tensor]
 
@@ -21,10 +20,13 @@ class Piece(NamedTuple):
 class StoredNames:
     """transformers reverts a whole state dict. This finds what it does to each tensor."""
 
-    def __init__(self, reader: ModelReader) -> None:
-        self._model, self._as_read = (model := reader.model), reader.stored_shapes
-        if reader.transforms is not None:  # as from_pretrained notes them, so that names stay
-            used = (each for each in reader.transforms if getattr(each, "was_used", lambda: True)())
+    def __init__(
+        self, model: Any, transforms: list[Any] | None, as_read: Mapping[str, torch.Size]
+    ) -> None:
+        """`transforms` and the shapes `as_read` are those of the model's source, if it has one."""
+        self._model, self._as_read = model, as_read
+        if transforms is not None:  # as from_pretrained notes them, so that names stay
+            used = (each for each in transforms if getattr(each, "was_used", lambda: True)())
             model._weight_conversions = list(used)
         self._empty = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
         self.shapes = {key: tensor.shape for key, tensor in self.reverted(self._empty).items()}
@@ -37,6 +39,17 @@ class StoredNames:
             if tensor.dim() == 3 and tensor.shape != self._as_read.get(key) == tensor.mT.shape:
                 stored[key] = tensor.mT
         return stored
+
+    def each_reverted(
+        self, tensors: Iterable[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        held: Tensors = {}
+        for name, tensor in tensors:
+            if name in self.joined:
+                held[name] = tensor
+            else:
+                yield from self.reverted({name: tensor}).items()
+        yield from self.reverted(held).items()
 
     def _stands_alone(self, name: str) -> bool:
         try:
