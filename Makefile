@@ -9,11 +9,20 @@ PYTEST := OMP_NUM_THREADS=1 "$(BIN)/pytest" $(WORKERS)
 MARKERS := not exhaustive
 OLDER := deepspeed-0.18.4 deepspeed-0.19.6 transformers-4.57.6 transformers-5.1.0 torch-2.11.0
 WITH_transformers-5.1.0 := 'kernels<0.11'  # it cannot import a later one
+FRONT_ENDS := trl axolotl llamafactory swift lightning verl torchtitan
+PACKAGES_trl := trl==1.20.0 torch==2.13.0
+PACKAGES_axolotl := axolotl==0.21.0
+PACKAGES_llamafactory := llamafactory==0.9.5 torch==2.14.1 torchvision==0.29.1 deepspeed==0.18.4 'kernels<0.13'
+PACKAGES_swift := ms-swift==4.6.0 torch==2.13.0
+PACKAGES_lightning := lightning==2.6.6 torch==2.13.0
+PACKAGES_verl := verl==0.9.1 torch==2.13.0
+PACKAGES_torchtitan := torchtitan==0.4.0 torch==2.13.0
+PYTHON_3_12 ?= python3.12
 export PATH := $(BIN):$(PATH)
 # Without the bytecode, every process of the tests would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-versions test-quick suite gpu smoke lint benchmark libaio async-io
+.PHONY: demo test test-all test-versions test-front-ends test-quick suite gpu smoke lint benchmark libaio async-io
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
@@ -24,7 +33,7 @@ test: .venv/installed-dev
 
 test-all:
 	$(MAKE) --no-print-directory test MARKERS=
-	$(MAKE) --no-print-directory test-versions
+	$(MAKE) --no-print-directory test-versions test-front-ends
 
 test-versions: $(OLDER:%=test-on-%)
 
@@ -34,6 +43,9 @@ test-on-%: .venvs/%/installed
 	OMP_NUM_THREADS=1 TORCH_EXTENSIONS_DIR="$(CURDIR)/.venvs/$*/extensions" \
 	  .venvs/$*/bin/python -m pytest $(WORKERS) -m "$(MARK) and $(MARKERS)" \
 	  $$(grep -rl --include='test_*.py' $(MARK) tests | sort)
+
+test-front-ends: $(FRONT_ENDS:%=.venvs/%/installed)
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 tests/front_ends/check.py
 
 suite: lint
 	$(PYTEST) --durations=10 -m "$(MARKERS)"
@@ -85,11 +97,17 @@ libaio:
 	$(INSTALL) --editable ".[dev]"
 	touch $@
 
-# An older version of one package, and of what that needs. All else comes from .venv.
+# A front end or an older version of one package, and what that needs. All else comes from .venv.
 .PRECIOUS: .venvs/%/installed
 .venvs/%/installed: .venv/installed-dev
 	"$(BIN)/python" -m venv --clear --without-pip $(@D)
 	"$(BIN)/python" -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	  > "$$(echo $(@D)/lib/python*/site-packages)/main.pth"
-	$(@D)/bin/python -m pip install --quiet --no-build-isolation $(subst -,==,$*) $(WITH_$*)
+	$(@D)/bin/python -m pip install --quiet $(or $(PACKAGES_$*),--no-build-isolation $(subst -,==,$*) $(WITH_$*))
+	touch $@
+
+# It needs a later Python than .venv may have, so it shares nothing with that.
+.venvs/axolotl/installed: setup.cfg
+	$(PYTHON_3_12) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet $(PACKAGES_axolotl) hjson psutil wrapt xxhash
 	touch $@
