@@ -239,10 +239,10 @@ def test_wrong_arguments_are_named(capsys, arguments):
 
 def test_each_epoch_covers_the_training_text_once_and_never_the_held_out():
     corpus = Text(torch.arange(403), 4, seed=0)
-    first, second = corpus.batch(0, 95), corpus.batch(95, 95)
+    first, second = corpus.batch(0, 95).tokens, corpus.batch(95, 95).tokens
     assert corpus.held_out(9)[0].tokens.flatten().tolist() == list(range(380, 400))
     assert sorted(first.flatten().tolist()) == sorted(second.flatten().tolist()) == list(range(380))
     assert not torch.equal(first, second)
-    assert torch.equal(corpus.batch(90, 10), torch.cat([first[90:], second[:5]]))
+    assert torch.equal(corpus.batch(90, 10).tokens, torch.cat([first[90:], second[:5]]))
     with pytest.raises(DSQuantError, match="has 7 tokens"):
         Text(torch.arange(7), 4, seed=0)

@@ -134,7 +134,6 @@ REFUSALS = {
     "group_size=0: should be greater": weights(group_size=0),
     "dsquant.weights should be an object": make_config(dsquant={"weights": "int4"}),
     "blocks.0: .*48": weights(group_size=48),
-    "found no frozen layer": make_config(trains=True, dsquant=BLOCK),
     "not both": {**post_init(blocks=INT4), "dsquant": BLOCK},
     "blocks.1 matches each": post_init(**{"blocks": INT4, ".1": INT4}),
     "num_bits=3": post_init(blocks={**INT4, "num_bits": 3}),
@@ -202,3 +201,15 @@ def misspelt_key():
 def test_a_post_init_key_that_matches_nothing_is_announced(ranks):
     (lines,) = ranks(1).run(misspelt_key)
     assert [line.split()[-1] for line in lines if "no frozen layer" in line] == ["'blokcs'"]
+
+
+def policy_and_reference():
+    with announcements() as lines:
+        engines = [start(Network(), make_config(trains=t, dsquant=BLOCK)) for t in (True, False)]
+    return lines, [any(map(packing_of, engine.module.modules())) for engine in engines]
+
+
+def test_one_block_leaves_a_trained_model_alone_and_packs_its_reference(ranks):
+    lines, packed = ranks(2).run(policy_and_reference)[0]
+    assert packed == [False, True]
+    assert sum("no frozen layer" in line for line in lines) == 1
