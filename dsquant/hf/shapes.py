@@ -15,6 +15,7 @@ from torch import nn
 from dsquant.errors import ConfigError, DSQuantError, UnsupportedError
 from dsquant.hf import activations, empty_model, lora, models
 from dsquant.hf.files import CONFIG, PACKED_INDEX
+from dsquant.optim.matrices import hidden
 from dsquant.weights.experts import choose_forward
 from dsquant.weights.selection import select_weights
 
@@ -26,6 +27,7 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     block: int | None  # the transformer layer that holds it
     input_dim: int | None  # None unless it would be quantized
+    is_hidden: bool = False  # a matrix that Muon would take
 
     @property
     def numel(self) -> int:
@@ -136,4 +138,7 @@ def _weights(model: nn.Module, parameters: list[nn.Parameter]) -> list[Weight]:
     outermost_first = list(enumerate(models.blocks(model)))[::-1]
     blocks = {id(p): number for number, block in outermost_first for p in block.parameters()}
     dims = {id(slot.parameter): slot.input_dim for slot in select_weights(model).values()}
-    return [Weight(tuple(p.shape), blocks.get(id(p)), dims.get(id(p))) for p in parameters]
+    muons = hidden.matrices(parameters, model)
+    return [
+        Weight(tuple(p.shape), blocks.get(id(p)), dims.get(id(p)), p in muons) for p in parameters
+    ]

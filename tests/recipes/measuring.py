@@ -125,6 +125,8 @@ class Meter:
 
             with self.peak() as mode, self.trainer.optimizer.register_step_pre_hook(read):
                 update()
+            if not self.zero:  # under ZeRO, AdamW's group begins after Muon's has ended
+                peaks.append(mode.peak)
 
         with mock.patch.object(stepper, "step", watched_update):
             applied = step(watched_loss)

@@ -4,14 +4,17 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from dsquant import cli
 from dsquant.cli.data import python_documentation
-from dsquant.cli.plan import fsdp, zero
+from dsquant.cli.plan import fsdp, muon, zero
+from dsquant.kernels.newton_schulz import product_dtype
 from tests.hf.support import tiny
 from tests.nvme import needs_nvme
 from tests.recipes.commands import losses
 from tests.recipes.measuring import measure_training
+from tests.support import exhaustive
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +57,11 @@ def folders(tmp_path_factory, model_folder):
         ("llama", "zero2-lora-int8"),
         ("llama", "zero3-lora-int4-cpu --lora-rank 8"),
         ("gpt2", "fsdp2-lora-int4"),
+        ("llama", "zero2-8bit --optimizer Muon"),
+        exhaustive("llama", "zero1-8bit --optimizer Muon"),
+        exhaustive("gpt2", "zero3-8bit --optimizer Muon"),
+        exhaustive("llama", "zero2-8bit-cpu --optimizer Muon"),
+        exhaustive("experts", "fsdp2-8bit --optimizer Muon"),
         ("experts", "fsdp2-lora-int4"),
         ("experts", "zero3-lora-int4"),
         pytest.param("wide", "zero3-8bit-nvme", marks=needs_nvme),
@@ -67,6 +75,7 @@ def test_the_config_trains_in_the_planned_bytes(
     # In proportion to these models, so that there are several of each.
     monkeypatch.setattr(zero, "SUB_GROUP_SIZE", 600_000 if model == "wide" else 100_000)
     monkeypatch.setattr(zero, "BUCKET_SIZE", 150_000)
+    monkeypatch.setattr(muon, "PRODUCTS", product_dtype(torch.device("cpu")).itemsize)
     for engine in (fsdp, zero):
         monkeypatch.setattr(engine, "ACCUMULATION_STEPS", 2)
     name, *options = setup.split()
@@ -91,7 +100,7 @@ def test_the_config_trains_in_the_planned_bytes(
         assert plan["disk"][kind] == pytest.approx(on_disk, rel=0.05), f"{kind} on disk"
     if "bit-nvme" in name:  # the op reads a gradient at an odd offset through a buffer of its own
         most["buffers"] += most["peak"] - most["gradients"]
-    else:
-        assert memory["peak"] == pytest.approx(most["peak"], rel=0.05)
+    else:  # the plan has Muon's ranks gather equal shares, and these models have few matrices
+        assert memory["peak"] == pytest.approx(most["peak"], rel=0.1 if "Muon" in setup else 0.05)
     assert ("nvme" in name) == (measured[0]["disk"]["weights"] > 0)
     assert most["buffers"] <= plan["host"]["buffers"] / RANKS <= 1.2 * most["buffers"]

@@ -125,6 +125,13 @@ def test_activations_decide_what_fits_and_the_command_keeps_to_them(plan):
     assert "needs --sequence-length" in plan("--gradient-checkpointing", model)[1]
 
 
+def test_muon_keeps_one_moment_for_the_hidden_matrices_and_has_no_4_bits(plan):
+    found = json.loads(plan("--optimizer Muon --only zero2 --json")[1])
+    hidden, others = 4 * 4096**2 + 3 * 4096 * 11008, 2 * 32000 * 4096 + 3 * 4096
+    assert found["setups"]["zero2-32bit"]["gpu"]["state"] == 4 * hidden + 8 * others
+    assert "needs 8 bits" in found["unavailable"]["zero2-4bit"]
+
+
 def test_a_node_holds_the_offload_of_its_own_ranks(plan_large):
     def host(nodes):
         printed = plan_large(f"--gpus 8 --nodes {nodes} --only zero3-32bit-cpu --json")[1]

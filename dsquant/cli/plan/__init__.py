@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sequence-length", type=at_least(2), metavar="N", help="count activations and logits too")
     add("--micro-batch-size", type=at_least(1), default=1, metavar="N", help="on each GPU (1)")
     add("--gradient-checkpointing", action="store_true", help="as for train")
-    add("--optimizer", choices=("AdamW", "AdEMAMix"), default="AdamW", help="default: AdamW")
+    add("--optimizer", choices=("AdamW", "AdEMAMix", "Muon"), default="AdamW", help="(AdamW)")
     add("--amsgrad", action="store_true", help="AdamW also keeps its second moment's maximum")
     add("--lora-rank", type=at_least(1), default=16, metavar="N", help="of the adapters (16)")
     add("--nvme-path", default="nvme", metavar="DIR", help="the swap folder in the config (nvme)")

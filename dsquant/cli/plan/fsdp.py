@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
+from dsquant.cli.plan import muon
 from dsquant.cli.plan.job import (
     ACCUMULATION_STEPS,
     BF16,
@@ -45,7 +46,7 @@ def training(job: Job, setup: SetUp) -> Bytes:
         rows = job.share(shape[0])
         for kind in ("weights", "gradients"):
             held[where, kind] += master * rows * math.prod(shape[1:])
-        placement = job.placement(shape, setup.bits if len(shape) > 1 else 32)
+        placement = job.placement(weight, shape, setup.bits if len(shape) > 1 else 32)
         held[where, "state"] += sum(map(placement.layout.resized(0, rows).nbytes, placement.codecs))
         # With its gradient, and what goes into and comes out of the reduction in float32.
         gathered[weight.block] += (2 * BF16 + FP32) * weight.numel + FP32 * job.share(weight.numel)
@@ -55,6 +56,8 @@ def training(job: Job, setup: SetUp) -> Bytes:
         shard = weight._replace(shape=(rows, *shape[1:]))
         held[where, "weights"] += frozen_bytes(shard, packing and packing.resized(0, rows))
         gathered[weight.block] += frozen_bytes(weight, packing)
+    held[where, "temporaries"] += muon.directions(job, job.trained(setup))
+    held["gpu", "temporaries"] += muon.orthogonalizing(job, job.trained(setup))
     # What lies outside the layers stays gathered while each of them takes its turn.
     held["gpu", "buffers"] = gathered.pop(None, 0) + max(gathered.values(), default=0)
     return held

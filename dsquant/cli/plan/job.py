@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from dsquant.cli.plan.setups import SetUp
-from dsquant.errors import WidthError
+from dsquant.errors import UnsupportedError, WidthError
 from dsquant.formats.groups import DEFAULT_GROUP_SIZE
 from dsquant.formats.packing import Packing
 from dsquant.hf.activations import Pass
@@ -37,9 +37,20 @@ class Job(NamedTuple):
     amsgrad: bool = False
     batch: Pass = _ONE_SEQUENCE
 
-    @property
-    def moments(self) -> tuple[Moment, ...]:
-        return registry.CLASSES[f"DSQuant{self.optimizer}"].moments_of({"amsgrad": self.amsgrad})
+    def is_muons(self, weight: Weight) -> bool:
+        return self.optimizer == "Muon" and weight.is_hidden
+
+    def moments(self, weight: Weight) -> tuple[Moment, ...]:
+        group = {"amsgrad": self.amsgrad, "use_muon": self.is_muons(weight)}
+        return registry.CLASSES[f"DSQuant{self.optimizer}"].moments_of(group)
+
+    def groups(self, setup: SetUp) -> list[list[Weight]]:
+        """The optimizer's, in its order. Only Muon has two."""
+        trained = self.trained(setup)
+        halves = (
+            [each for each in trained if self.is_muons(each) is flag] for flag in (True, False)
+        )
+        return list(filter(None, halves))
 
     def trained(self, setup: SetUp) -> Sequence[Weight]:
         return self.model.adapters if setup.frozen else self.model.weights
@@ -47,15 +58,18 @@ class Job(NamedTuple):
     def share(self, size: int) -> int:
         return -(-size // self.ranks)
 
-    def placement(self, shape: Sequence[int], bits: int, partitions: int = 1) -> Placement:
-        return place(torch.empty(shape, device="meta"), self.moments, bits, partitions)
+    def placement(
+        self, like: Weight, shape: Sequence[int], bits: int, partitions: int = 1
+    ) -> Placement:
+        """Of a tensor in the same group as `like`."""
+        return place(torch.empty(shape, device="meta"), self.moments(like), bits, partitions)
 
     def group_size(self, setup: SetUp) -> int | None:
         """None is each layer's default. FSDP2 may cut a transposed layer, but not its groups."""
         if setup.engine != "fsdp2" or all(each.input_dim != 0 for each in self.model.weights):
             return None
         sizes = []
-        for shape, _, dim in self.model.weights:
+        for shape, _, dim, _ in self.model.weights:
             if dim is not None:
                 sizes += [shape[dim], self.share(shape[dim]) if dim == 0 else 0]
         return math.gcd(DEFAULT_GROUP_SIZE, *sizes)
@@ -80,8 +94,12 @@ class Job(NamedTuple):
         ]
 
     def optimizer_block(self, setup: SetUp) -> dict[str, Any]:
-        settings = {"lr": 2e-4 if setup.frozen else 2e-5, "bits": setup.bits}
+        settings: dict[str, Any] = {"lr": 2e-4 if setup.frozen else 2e-5, "bits": setup.bits}
         settings |= {"amsgrad": True} if self.amsgrad else {}
+        if self.optimizer == "Muon":
+            if setup.bits == 4:
+                raise UnsupportedError("Muon's momentum needs 8 bits")
+            settings["adjust_lr_fn"] = "match_rms_adamw"  # so that AdamW's rate suits it
         return {"type": f"DSQuant{self.optimizer}", "params": settings}
 
     def weights_block(self, setup: SetUp) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsquant.cli.plan import muon
 from dsquant.cli.plan.job import (
     ACCUMULATION_STEPS,
     BF16,
@@ -18,6 +19,7 @@ from dsquant.cli.plan.job import (
     frozen_bytes,
 )
 from dsquant.cli.plan.setups import Offload, SetUp
+from dsquant.hf.shapes import Weight
 from dsquant.kernels.rules import mean_bits
 from dsquant.utils.swap_limits import locked_bytes
 
@@ -78,16 +80,20 @@ def training(job: Job, setup: SetUp) -> Bytes:
         return _replicated(job, setup)
     held = _partitioned_weights(job, setup)
     sub_groups = list(_sub_groups(job, setup))
-    for pieces in sub_groups:
-        held += _partitioned_optimizer(job, setup, pieces)
-    largest = max(map(sum, sub_groups))
+    for members in sub_groups:
+        held += _partitioned_optimizer(job, setup, members)
+    pieces = [[job.share(weight.numel) for weight in members] for members in sub_groups]
+    largest = max(map(sum, pieces))
     if not setup.optimizer_on:  # the step joins a sub-group's gradients, and casts them
         joined = (BF16 if setup.bf16_master else FP32) * largest
         casting = joined + (0 if setup.bf16_master else BF16 * largest)
         held["gpu", "gradients"] += joined
-        held["gpu", "temporaries"] = max(casting, _FP64 * max(map(max, sub_groups))) - joined
+        held["gpu", "temporaries"] = max(casting, _FP64 * max(map(max, pieces))) - joined
+    orthogonalizing = max(muon.orthogonalizing(job, members) for members in sub_groups)
+    held["gpu", "temporaries"] = max(held["gpu", "temporaries"], orthogonalizing)
     if setup.optimizer_on == "nvme":
-        moments = len(job.moments), mean_bits(job.moments, setup.bits)
+        most = max((job.moments(members[0]) for members in sub_groups), key=len)
+        moments = len(most), mean_bits(most, setup.bits)
         held["host", "buffers"] += locked_bytes(largest, _PIPELINED_SUB_GROUPS, *moments)
         if setup.weights_on == "nvme":  # for writing a sub-group back, sized as if it were whole
             held["host", "buffers"] += BF16 * largest * job.ranks
@@ -108,36 +114,43 @@ def in_a_pass(job: Job, setup: SetUp, held: Bytes) -> int:
     return (0 if setup.optimizer_on else BF16 * share) + bucket + gathered
 
 
-def _state(job: Job, setup: SetUp, elements: int) -> int:
-    placement = job.placement([elements], setup.bits, job.ranks)
+def _state(job: Job, setup: SetUp, like: Weight, elements: int) -> int:
+    placement = job.placement(like, [elements], setup.bits, job.ranks)
     return sum(map(placement.layout.nbytes, placement.codecs))
 
 
 def _replicated(job: Job, setup: SetUp) -> Bytes:
     """Stages 1 and 2: whole weights, and one slice of all else."""
-    sizes = [weight.numel for weight in job.trained(setup)]
-    whole, share = sum(sizes), job.share(sum(sizes))
+    groups = job.groups(setup)  # each is sliced, and stepped, on its own
+    sizes = [[weight.numel for weight in group] for group in groups]
+    shares = [job.share(sum(each)) for each in sizes]
+    whole, share, largest = sum(map(sum, sizes)), sum(shares), max(map(max, sizes))
     where, master = _PLACES[setup.optimizer_on], BF16 if setup.bf16_master else FP32
     held: Bytes = Counter()
     held["gpu", "weights"] = BF16 * whole + sum(frozen_bytes(*pair) for pair in job.frozen(setup))
     held[where, "weights"] += master * share
-    held[where, "state"] = _state(job, setup, share)
-    touched, largest_piece = _slices(sizes, share)
-    norm = _FP64 * largest_piece
+    for group, own in zip(groups, shares, strict=True):
+        held[where, "state"] += _state(job, setup, group[0], own)
+    touched, pieces = zip(*map(_slices, sizes, shares), strict=True)
+    norm = _FP64 * max(pieces)
     if setup.optimizer_on:
         held["host", "weights"] += BF16 * share  # on their way back to the GPU
-        held["host", "gradients"] = (BF16 + FP32) * share + BF16 * max(sizes)
-        held["gpu", "gradients"] = BF16 * max(sizes)
+        held["host", "gradients"] = (BF16 + FP32) * share + BF16 * largest
+        held["gpu", "gradients"] = BF16 * largest
         held["gpu", "buffers"] = norm  # in the backward pass
     elif _sums_in_float32(setup):
         held["gpu", "gradients"], held["gpu", "temporaries"] = FP32 * share, norm
     else:
         # A rank keeps whole each gradient that reaches into its slice, and stage 1 sums them all.
-        kept = BF16 * touched
+        kept = BF16 * sum(touched)
         summed = BF16 * whole if setup.engine == "zero1" else kept
-        joining = (BF16 if setup.bf16_master else BF16 + FP32) * share
-        held["gpu", "gradients"] = gradients = max(summed, master * share)
+        joining = (BF16 if setup.bf16_master else BF16 + FP32) * max(shares)
+        # While a later group waits, the gradients that were reduced together with it stay too.
+        stepped = master * max(shares) + kept * (len(groups) > 1)
+        held["gpu", "gradients"] = gradients = max(summed, stepped)
         held["gpu", "temporaries"] = kept + max(summed, norm, joining) - gradients
+    orthogonalizing = muon.orthogonalizing(job, groups[0])
+    held["gpu", "temporaries"] = max(held["gpu", "temporaries"], orthogonalizing)
     return held
 
 
@@ -152,18 +165,18 @@ def _slices(sizes: list[int], share: int) -> tuple[int, int]:
     return max(touched.values()), largest
 
 
-def _sub_groups(job: Job, setup: SetUp) -> Iterator[list[int]]:
-    """The sizes of this rank's pieces of the trained parameters, by sub-group."""
-    pieces: list[int] = []
-    size = 0
-    for weight in job.trained(setup):
-        pieces.append(job.share(weight.numel))
-        size += pieces[-1]
-        if size >= SUB_GROUP_SIZE:
-            yield pieces
-            pieces, size = [], 0
-    if pieces:
-        yield pieces
+def _sub_groups(job: Job, setup: SetUp) -> Iterator[list[Weight]]:
+    for group in job.groups(setup):
+        members: list[Weight] = []
+        size = 0
+        for weight in group:
+            members.append(weight)
+            size += job.share(weight.numel)
+            if size >= SUB_GROUP_SIZE:
+                yield members
+                members, size = [], 0
+        if members:
+            yield members
 
 
 def _partitioned_weights(job: Job, setup: SetUp) -> Bytes:
@@ -187,12 +200,13 @@ def _partitioned_weights(job: Job, setup: SetUp) -> Bytes:
     return held
 
 
-def _partitioned_optimizer(job: Job, setup: SetUp, pieces: list[int]) -> Bytes:
+def _partitioned_optimizer(job: Job, setup: SetUp, members: list[Weight]) -> Bytes:
     held: Bytes = Counter()
+    pieces = [job.share(weight.numel) for weight in members]
     size, where = sum(pieces), _PLACES[setup.optimizer_on]
     if where == "disk" and FP32 * size < _SMALLEST_SWAPPED:
         where = "host"
-    held[where, "state"] = _state(job, setup, size)
+    held[where, "state"] = _state(job, setup, members[0], size)
     held[where, "weights"] = 0 if setup.bf16_master else FP32 * size  # the weights are the master
     held["host" if setup.optimizer_on else "gpu", "gradients"] = BF16 * size
     if setup.optimizer_on:

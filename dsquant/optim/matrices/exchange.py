@@ -46,6 +46,7 @@ def _run_round(function: Function, parts: Parts, this: Round, ranks: Ranks) -> N
         pieces = [slots[piece] for piece in matrix.pieces]
         result = function(torch.cat(pieces).view(matrix.rows, matrix.cols)).reshape(-1)
         torch._foreach_copy_(pieces, _slots(result, matrix.pieces))
+        del result  # before the next matrix needs the room
     if not this.is_local:
         dist.all_to_all_single(own, gathered, outgoing, incoming, ranks.shards)
     _unpack(own, parts, sent)

@@ -54,6 +54,11 @@ def split(given: Iterable[Any], model: nn.Module | None = None) -> list[Group]:
     return parted
 
 
+def matrices(params: Sequence[torch.Tensor], model: nn.Module) -> set[torch.Tensor]:
+    """Those that `split` would give to Muon."""
+    return {param for param, kind in _kinds(params, model).items() if kind is None}
+
+
 def trains(group: Group) -> bool:
     return any(_tensor(entry).requires_grad for entry in group["params"])
 
