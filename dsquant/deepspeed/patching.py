@@ -17,7 +17,7 @@ from dsquant.import_hooks.deepspeed import Method, wrap
 __all__ = ["Method", "Patches", "install", "install_if_possible", "overriding"]
 Wrapper = TypeVar("Wrapper", bound=Method)
 
-_ENGINE = ("optimizer.hooks:PATCHES", "optimizer.muon:PATCHES", "checkpoints.save_and_load:PATCHES")
+_ENGINE = ("optimizer.hooks:PATCHES", "checkpoints.save_and_load:PATCHES")
 _MODULES = "partitions", "quantized_init", "weight_hooks", "frozen"
 _WEIGHTS = *_ENGINE, "jobs:LINEAR", *(f"weights.{name}:PATCHES" for name in _MODULES)
 # Each feature's patches, in this package. Later ones wrap earlier ones.
@@ -29,6 +29,7 @@ FEATURES = {
         "optimizer.unused_gradients:PATCHES",
     ),
     "tensor, pipeline and expert parallelism": ("parallel.flat_tensors:PATCHES",),
+    "Muon": ("optimizer.muon:PATCHES",),
     "offload_states()": ("optimizer.parking:PATCHES",),
     "the one-pass offloaded step": ("optimizer.copy_back:PATCHES",),
     "the optimizer's state with NVMe": ("nvme.optimizer_offload:PATCHES",),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dsquant.deepspeed import internals
+from dsquant.deepspeed import internals, patching
 from dsquant.deepspeed.patching import Method, Patches
 from dsquant.errors import ConfigError, UnsupportedError
 from dsquant.fsdp.whole_matrices import Ranks
@@ -25,7 +25,7 @@ PATCHES = Patches(
         "Engine": "has_moe_layers mp_world_size seq_data_parallel_group",
         "Stages1And2": "bit16_groups bit16_groups_flat real_dp_process_group",
         "Stage3": "fp16_groups",
-        "deepspeed.runtime.bf16_optimizer.BF16_Optimizer": "bf16_groups bf16_groups_flat",
+        "BF16_Optimizer": "bf16_groups bf16_groups_flat",
     },
 )
 
@@ -34,6 +34,7 @@ def prepare(engine: Any, optimizer: torch.optim.Optimizer) -> None:
     """Before ZeRO takes the optimizer. Every rank refuses alike."""
     if not isinstance(optimizer, Muon):
         return
+    patching.install("Muon")
     if reasons := list(_reasons(engine, optimizer)):
         raise UnsupportedError("Muon cannot train with this set-up: " + " ".join(reasons))
     # ZeRO would orthogonalize a tagged parameter's gradient for any class with "muon" in its name.
