@@ -29,6 +29,7 @@ def under_pytorch(kind, clip):
 
 
 # Clipping offloaded gradients needs a backend for the host, which Muon itself must do without.
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("kind", "clip"), [("ddp", jobs.CLIP), ("hsdp", jobs.CLIP), ("offload", None)]
 )
