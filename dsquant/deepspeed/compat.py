@@ -177,6 +177,22 @@ def loading_saved_masters(engine: Any, options: Mapping[str, Any]) -> Iterator[N
         yield
 
 
+@contextlib.contextmanager
+def loading_under_ulysses(engine: Any) -> Iterator[None]:
+    """Around `load_checkpoint`. 0.18 would pick among the model's files by the sequence's rank."""
+    if engine.mp_world_size > 1 or not model_rank(engine):
+        yield
+        return
+    load_model_file = engine._load_checkpoint
+
+    def without_mpu(*args: Any, **kwargs: Any) -> Any:
+        with overriding(engine, mpu=None):
+            return load_model_file(*args, **kwargs)
+
+    with overriding(engine, _load_checkpoint=without_mpu):
+        yield
+
+
 # Offload to NVMe
 
 

@@ -90,7 +90,7 @@ def test_losses_track_deepspeeds_replicas_stay_identical_and_a_resume_is_exact(
         further(2, AutoTP(3, "bf16 master", block={"master_bits": 24}), SINCE_20),
         further(2, AutoTP(3, "bf16", offload="cpu"), SINCE_20),
         further(2, Megatron(1, block={"float32": ["Embedding"]}), OLDER),
-        further(2, Pipeline(0), OLDER),
+        further(2, Pipeline(0), OLDER, SINCE_19),
         further(2, Pipeline(0, "fp16")),
         further(2, Pipeline(1, "bf16, fp32 sums", client=True), OLDER, SINCE_19),
         case(2, EmbeddingAlone(1, "bf16 master", client=True), OLDER),

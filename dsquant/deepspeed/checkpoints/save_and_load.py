@@ -81,6 +81,7 @@ def _load(original: Method, engine: Any, *args: Any, **kwargs: Any) -> Any:
         with (
             checkpoint_engine.files_of(engine, options) if swapper else contextlib.nullcontext(),
             compat.loading_saved_masters(engine, options),
+            compat.loading_under_ulysses(engine),
         ):
             path, client_state = original(*call.args, **call.kwargs)
     except CheckpointError as error:
