@@ -13,7 +13,7 @@ from torch import nn
 
 import dsquant  # noqa: F401
 from tests.engines import deepspeed_jobs
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 
 VOCABULARY, WIDTH, LENGTH = 131, 40, 8
 _DECODER = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 72}
@@ -333,7 +333,10 @@ class AutoEP(Job):
             settings.intermediate_size = 3500
         config["expert_parallel"] = {"enabled": True, "autoep_size": self.size}
         config["expert_parallel"] |= {"preset_model": "mixtral", "use_grouped_mm": False}
-        return {"model": transformers.MixtralForCausalLM(settings)}
+        model = transformers.MixtralForCausalLM(settings)
+        for module in () if deepspeed_has("0.20.3") else (model, model.model):
+            module._can_record_outputs = {}  # on which 0.19 fails with transformers 5.27
+        return {"model": model}
 
 
 class AutoEPWithAutoTP(AutoEP):

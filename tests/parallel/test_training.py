@@ -223,7 +223,7 @@ def test_a_script_keeps_its_groups_and_their_settings_reach_every_flat_tensor(pa
 def masters_out_and_in(job):
     from dsquant.deepspeed import fp32_state_dict, load_fp32_state_dict
 
-    job.train(engine := job.start(), range(2))
+    job.train(engine := job.start(), range(3))  # the rate starts at zero
     saved, expected = fp32_state_dict(engine), job.weights(engine)
     assert not any(torch.equal(value, value.bfloat16().float()) for value in saved.values())
     load_fp32_state_dict(engine := job.start(), saved)
