@@ -60,7 +60,8 @@ def test_a_parameter_that_a_step_does_not_use_has_no_gradient(ranks, tmp_path, o
 
 def with_deepspeeds_swapper(folder):
     deepspeed = weight_jobs.set_up()
-    config = weight_jobs.make_config(3, "fp32", {"nvme_path": folder, "buffer_size": 20_000})
+    offload = {"nvme_path": folder, "buffer_size": 20_000, "buffer_count": 5, "max_in_cpu": 0}
+    config = weight_jobs.make_config(3, "fp32", offload)
     with deepspeed.zero.Init(config_dict_or_path=config):
         first = nn.Linear(100, 100)
         first.weight.nvme_swapper.buffers.fill_(torch.nan)  # as if never written
