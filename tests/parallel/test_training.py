@@ -41,6 +41,10 @@ def case(count, job, *marks):
     return pytest.param(count, job, marks=marks, id=f"{job} on {count}")
 
 
+def named(optimizer):
+    return {"optimizer": {"type": f"DSQuant{optimizer}"}}
+
+
 def further(count, job, *marks):
     return case(count, job, EXHAUSTIVE, *marks)
 
@@ -91,6 +95,8 @@ def test_losses_track_deepspeeds_replicas_stay_identical_and_a_resume_is_exact(
         further(2, AutoTP(3, "bf16", offload="cpu"), SINCE_20),
         further(2, Megatron(1, block={"float32": ["Embedding"]}), OLDER),
         further(2, Pipeline(0), OLDER, SINCE_19),
+        further(2, Megatron(2, config=named("AdEMAMix"))),
+        further(2, EmbeddingAlone(1, config=named("Lion"))),
         further(2, Pipeline(0, "fp16")),
         further(2, Pipeline(1, "bf16, fp32 sums", client=True), OLDER, SINCE_19),
         case(2, EmbeddingAlone(1, "bf16 master", client=True), OLDER),
