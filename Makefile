@@ -15,7 +15,7 @@ PACKAGES_axolotl := axolotl==0.21.0
 PACKAGES_llamafactory := llamafactory==0.9.5 torch==2.14.1 torchvision==0.29.1 deepspeed==0.18.4 'kernels<0.13'
 PACKAGES_swift := ms-swift==4.6.0 torch==2.13.0
 PACKAGES_lightning := lightning==2.6.6 torch==2.13.0
-PACKAGES_verl := verl==0.9.1 torch==2.13.0
+PACKAGES_verl := verl==0.9.1 torch==2.13.0 'kernels<0.13'
 PACKAGES_torchtitan := torchtitan==0.4.0 torch==2.13.0
 PYTHON_3_12 ?= python3.12
 export PATH := $(BIN):$(PATH)

@@ -68,6 +68,15 @@ pathlib.Path("text").write_text("the quick brown fox " * 20)
 arguments = "--data text --sequence-length 8 --steps 2 --output run".split()
 assert cli.main(["train", "--config", sys.argv[1], *arguments]) == 0
 """
+WITH_ACCELERATE = """
+import accelerate
+
+model = torch.nn.Linear(64, 64)
+model, optimizer = accelerate.Accelerator(cpu=True).prepare(model, AdamW(model.parameters()))
+model(torch.ones(64)).sum().backward()
+optimizer.step()
+assert memory_report(optimizer.optimizer).codes == 2 * 64 * 64
+"""
 
 
 def python_without(folder, libraries, script, *arguments):
@@ -86,6 +95,10 @@ def python_without(folder, libraries, script, *arguments):
 def test_optimizers_fsdp_and_weights_work_and_the_rest_names_what_to_install(tmp_path):
     absent = ("deepspeed", "transformers", "peft", "accelerate", "huggingface_hub", "tokenizers")
     python_without(tmp_path, absent, WITHOUT_BOTH)
+
+
+def test_accelerate_prepares_an_optimizer_without_deepspeed(tmp_path):
+    python_without(tmp_path, ["deepspeed"], WITH_ACCELERATE)
 
 
 @pytest.mark.exhaustive

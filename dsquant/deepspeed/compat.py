@@ -86,6 +86,19 @@ def refuse_replaced_experts(engine: Any, optimizer: torch.optim.Optimizer) -> No
         )
 
 
+def refuse_frozen_group(engine: Any, optimizer: torch.optim.Optimizer) -> None:
+    """0.18's stage 3 leaves such a group out, and steps each later one with the wrong settings."""
+    if not (is_before("0.19.6") and engine.zero_optimization_partition_weights()):
+        return
+    trains = [any(p.requires_grad for p in group["params"]) for group in optimizer.param_groups]
+    for number, group in enumerate(optimizer.param_groups):
+        if group["params"] and not trains[number] and any(trains[number:]):
+            raise UnsupportedError(
+                f"all of group {number} is frozen, so DeepSpeed {deepspeed.__version__} would give "
+                "its settings to the next one. Give the optimizer only the parameters that train."
+            )
+
+
 def model_rank(engine: Any) -> int:
     """The "mp_rank" in the names of this rank's files. In 0.18, Ulysses' ranks have one too."""
     if hasattr(engine, "checkpoint_mp_rank"):

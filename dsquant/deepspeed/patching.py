@@ -29,6 +29,7 @@ FEATURES = {
         "optimizer.unused_gradients:PATCHES",
     ),
     "tensor, pipeline and expert parallelism": ("parallel.flat_tensors:PATCHES",),
+    "fp16 without ZeRO": ("optimizer.loss_scale:PATCHES",),
     "Muon": ("optimizer.muon:PATCHES",),
     "offload_states()": ("optimizer.parking:PATCHES",),
     "the one-pass offloaded step": ("optimizer.copy_back:PATCHES",),
@@ -157,6 +158,8 @@ def _call_if(when: Method, wrapper: Method, original: Method, *args: Any, **kwar
 
 def _takes_arguments_of(wrapper: Method, original: Method) -> bool:
     """With each argument under the same name, apart from the first, which may be `self`."""
+    if inspect.isbuiltin(original):  # as torch 2.14's Function.apply, which shows no signature
+        return True
     theirs = inspect.signature(original).parameters.values()
     if any(each.kind is each.VAR_POSITIONAL for each in theirs):  # a decorator hides them
         return True

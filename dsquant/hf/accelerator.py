@@ -19,11 +19,15 @@ Method = Callable[..., Any]
 
 
 def install(accelerate: Any) -> None:
-    utils = accelerate.utils
     wrap(accelerate.Accelerator, "prepare", _prepare)
-    wrap(utils.deepspeed.HfDeepSpeedConfig, "__init__", _read_config)
-    wrap(utils.fsdp_utils, "fsdp2_load_full_state_dict", packed_broadcast.load_full_state_dict)
-    disk_offload.install(utils.offload)
+    wrap(_utils("deepspeed").HfDeepSpeedConfig, "__init__", _read_config)
+    wrap(_utils("fsdp_utils"), "fsdp2_load_full_state_dict", packed_broadcast.load_full_state_dict)
+    disk_offload.install(_utils("offload"))
+
+
+def _utils(name: str) -> Any:
+    """accelerate imports some of these only if the library that they serve is installed."""
+    return importlib.import_module(f"accelerate.utils.{name}")
 
 
 def quantize_every_optimizer(accelerate: Any, bits: int) -> None:
@@ -45,7 +49,7 @@ def quantize_every_optimizer(accelerate: Any, bits: int) -> None:
                 log.announce(f"this {type(optimizer).__name__} keeps its state in {bits} bits")
         return original(*args, **kwargs)
 
-    wrap(accelerate.utils.deepspeed.HfDeepSpeedConfig, "__init__", read_config)
+    wrap(_utils("deepspeed").HfDeepSpeedConfig, "__init__", read_config)
     wrap(accelerate.Accelerator, "prepare_optimizer", prepare_optimizer)
 
 

@@ -153,7 +153,7 @@ class Muon(QuantizedOptimizer[MuonSettings]):
         groups = super()._loaded_groups(state_dict)
         pairs = zip(state_dict["param_groups"], self.param_groups, strict=True)
         for number, (saved, ours) in enumerate(pairs):
-            if (saved.get("use_muon", True) and "ns_steps" in saved) != ours["use_muon"]:
+            if (saved.get("use_muon", True) and "ns_coefficients" in saved) != ours["use_muon"]:
                 raise CheckpointError(
                     f"group {number} has use_muon={ours['use_muon']}, and was saved by another "
                     "rule. Muon loads its own state and torch.optim.Muon's, with the same groups."

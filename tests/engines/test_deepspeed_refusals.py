@@ -6,7 +6,7 @@ import torch
 import dsquant
 from dsquant import DSQuantError
 from tests.engines.deepspeed_jobs import Network, make_config, start, train
-from tests.support import assert_identical
+from tests.support import assert_identical, deepspeed_has
 from tests.support import train as step
 
 pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
@@ -88,6 +88,26 @@ def with_state(groups):
 
 def test_state_that_zero_would_drop_is_refused(ranks):
     ranks(2).run(refused, make_config(2, name=None), "already has state", client=with_state)
+
+
+def after_a_frozen_group():
+    model = Network()
+    first, *rest = model.parameters()
+    groups = [{"params": [first.requires_grad_(False)], "lr": 0.0}, {"params": rest, "lr": 0.01}]
+    config = make_config(3, name=None)
+    del config["scheduler"]
+    if not deepspeed_has("0.19.6"):
+        with pytest.raises(DSQuantError, match="all of group 0 is frozen"):
+            start(config, model=model, optimizer=dsquant.AdamW(groups))
+        return
+    engine = start(config, model=model, optimizer=dsquant.AdamW(groups))
+    before = rest[0].ds_tensor.clone()
+    train(engine, range(1))
+    assert (rest[0].ds_tensor - before).abs().max() == pytest.approx(0.01, rel=0.1)
+
+
+def test_a_frozen_group_never_lends_its_settings_to_the_next(ranks):
+    ranks(2).run(after_a_frozen_group)
 
 
 def sparse_embedding():

@@ -45,7 +45,7 @@ def interrupted_and_not(config, folder):
     # Without ZeRO, DeepSpeed's 16-bit wrapper takes one step of its own at set-up.
     extra = not engine.zero_optimization() and engine.optimizer is not engine.basic_optimizer
     assert steps == {12 - engine.skipped_steps + extra}, steps
-    assert (0 < engine.skipped_steps < 8) == ("fp16" in config and not extra)
+    assert (0 < engine.skipped_steps < 8) == ("fp16" in config)
     first = resumed.basic_optimizer.moments[0].name
     kinds = {type(s[first]) for p, s in resumed.basic_optimizer.state.items() if p.numel() > 2000}
     assert kinds == {QuantizedState}
@@ -105,6 +105,21 @@ def against_torch(stage, dtype, offload):
 def test_a_client_instance_follows_torchs_adamw(ranks, stage, offload):
     at_32, at_8, at_4 = ranks(2).run(against_torch, stage, "fp32", offload)[0]
     assert at_32 < 1e-4 < at_8 < 0.04 < at_4 < 0.4
+
+
+def first_moments(dtype, clipping):
+    config = make_config(0, dtype, bits=32) | {"gradient_clipping": clipping}
+    if dtype == "fp16":
+        config["fp16"]["initial_scale_power"] = 10
+    engine = start(config)
+    train(engine, range(1))
+    return torch.cat([each["exp_avg"].flatten() for each in engine.basic_optimizer.state.values()])
+
+
+@pytest.mark.parametrize("clipping", [0.0, 0.05])
+def test_fp16_without_zero_gets_float32s_gradients(ranks, clipping):
+    wide, narrow = (ranks(2).run(first_moments, dtype, clipping)[0] for dtype in ("fp32", "fp16"))
+    assert (narrow - wide).norm() < 0.01 * wide.norm()
 
 
 def other_ways_in():

@@ -17,7 +17,7 @@ from dsquant.optim.matrices import schedule
 from tests.engines import deepspeed_jobs, fsdp_jobs
 from tests.muon import jobs
 from tests.nvme import needs_nvme
-from tests.support import assert_identical, exhaustive, floats, from_deepspeed
+from tests.support import assert_identical, deepspeed_has, exhaustive, floats, from_deepspeed
 
 pytestmark = pytest.mark.slow
 STEPS = 3
@@ -169,6 +169,7 @@ def test_zero_trains_as_one_process(ranks, stage, count, offload, zero):
     ("stage", "dtype", "offload"),
     [
         (0, "bf16", False),
+        (0, "fp16", False),
         (1, "fp16", False),
         (1, "bf16, fp32 sums", False),
         (2, "fp16", False),
@@ -283,18 +284,22 @@ def test_parameters_that_zero_init_has_emptied_are_still_matrices(ranks):
 
 
 def refused_by_deepspeed():
+    from deepspeed.runtime.lr_schedules import WarmupLR
+    from deepspeed.runtime.zero.muon.muon_optimizer import MuonWithAuxAdam
+
     def refused(words, config, model=None, **arguments):
         with pytest.raises(dsquant.DSQuantError, match=words):
             jobs.start(config, model, **arguments)
 
     config = jobs.make_config(2)
-    refused("fp16 and without ZeRO", jobs.make_config(0, "fp16"))
     refused(
         "torch_autocast in float16",
         config | {"torch_autocast": {"enabled": True, "dtype": "float16"}},
     )
     one_peak = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.02}}
     refused("AdamW's 0.003, but the scheduler WarmupLR", config | {"scheduler": one_peak})
+    scheduler = functools.partial(WarmupLR, warmup_max_lr=0.02)
+    refused("but the scheduler WarmupLR", config, lr_scheduler=scheduler)
     one_peak["params"]["warmup_max_lr"] = [0.02, 0.003]
     jobs.start(config | {"scheduler": one_peak})
     stock = {"type": "Muon", "params": {"adam_w_mode": False}}
@@ -305,6 +310,12 @@ def refused_by_deepspeed():
     without = {key: value for key, value in config.items() if key != "optimizer"}
     refused("group 1 is frozen", without, model, optimizer=dsquant.Muon(model.parameters()))
     assert len(jobs.start(config, model).basic_optimizer.param_groups) == 1
+
+    if deepspeed_has("0.20.3"):
+        model = jobs.Model()
+        groups = [{"params": list(model.parameters()), "use_muon": False}]
+        theirs = MuonWithAuxAdam(groups, adam_optimizer=torch.optim.Adamax)
+        refused("has Adamax", without | {"dsquant": {"optimizer": {}}}, model, optimizer=theirs)
 
 
 def test_set_ups_that_muon_cannot_serve_are_refused(ranks):

@@ -86,6 +86,14 @@ def test_another_shards_file_and_another_saves_are_refused(parallel_ranks, tmp_p
     pool.run(refused, job, tmp_path / "second", "holds what rank 0 saved")
 
 
+def test_the_experts_state_of_another_save_is_refused(parallel_ranks, tmp_path):
+    job, pool, name = MoELayers(0), parallel_ranks(2), "tag/expp_rank_1_mp_rank_00_optim_states.pt"
+    for folder in ("first", "second"):
+        pool.run(saved, job, tmp_path / folder)
+    shutil.copy(tmp_path / "second" / name, tmp_path / "first" / name)
+    pool.run(refused, job, tmp_path / "first", "is of another save")
+
+
 @pytest.mark.parametrize(
     ("job", "sizes", "message"),
     [

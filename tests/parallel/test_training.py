@@ -226,6 +226,26 @@ def test_a_script_keeps_its_groups_and_their_settings_reach_every_flat_tensor(pa
     parallel_ranks(2).run(as_a_script_sees_it)
 
 
+def rates_of_a_scheduler_in_the_config():
+    import deepspeed
+
+    job = Megatron(2)
+    peaks = {"warmup_num_steps": 2, "warmup_max_lr": [0.01, 0.02]}
+    config = job._config() | {"scheduler": {"type": "WarmupLR", "params": peaks}}
+    deepspeed.init_distributed()
+    jobs.forget_topology()
+    arguments = job.build(config)
+    params = list(arguments["model"].parameters())
+    groups = [{"params": [p for p in params if p.dim() == dims]} for dims in (1, 2)]
+    engine = deepspeed.initialize(config=config, model_parameters=groups, **arguments)[0]
+    job.train(engine, range(3))
+    return engine.get_lr()
+
+
+def test_a_scheduler_in_the_config_has_a_rate_for_each_of_the_scripts_groups(parallel_ranks):
+    assert parallel_ranks(2).run(rates_of_a_scheduler_in_the_config)[0] == [0.01, 0.02]
+
+
 def masters_out_and_in(job):
     from dsquant.deepspeed import fp32_state_dict, load_fp32_state_dict
 
@@ -285,9 +305,10 @@ def refused(job, message):
         (Unmarked(), r"1.up.bias is not marked as a shard.*\[\(53,\), \(59,\)\]"),
         (OwnStages(), "pipeline stages of the mpu's own.*Use a PipelineModule"),
         (Pipeline(0, "bf16"), "PipelineModule in bf16 and without ZeRO"),
+        (Megatron(config={"torch_autocast": {"enabled": True, "dtype": "float16"}}), "may skip"),
         pytest.param(MultiQuery(), "shards the queries of .*c_attn.weight", marks=SINCE_20),
     ],
-    ids=["unmarked", "own stages", "bf16 pipeline", "multi-query"],
+    ids=["unmarked", "own stages", "bf16 pipeline", "autocast", "multi-query"],
 )
 def test_what_would_drift_or_not_resume_is_refused_on_every_rank(parallel_ranks, job, message):
     parallel_ranks(2).run(refused, job, message)

@@ -152,7 +152,11 @@ def test_a_model_that_does_not_fit_the_config_is_named(ranks, tmp_path, short, b
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("managed_gradient_accumulation", "false"), ("tensor_parallel", '{"autotp_size": 2}')],
+    [
+        ("managed_gradient_accumulation", "false"),
+        ("tensor_parallel", '{"autotp_size": 2}'),
+        ("expert_parallel", '{"enabled": true, "autoep_size": 2}'),
+    ],
 )
 def test_what_the_recipes_loop_cannot_serve_is_refused(ranks, tmp_path, short, key, value):
     engine = edited(ZERO3, tmp_path, '"lora"', f'"{key}": {value}, "lora"')

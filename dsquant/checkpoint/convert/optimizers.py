@@ -60,7 +60,7 @@ def kind_of(groups: Sequence[Group], where: str) -> Kind:
 
 
 def _kind_of_group(group: Group) -> Kind | None:
-    if "ns_steps" in group:  # which DeepSpeed's Muon lacks; its momentum has another layout
+    if "ns_coefficients" in group:  # which other Muons lack; their momentum has another scale
         return MUON
     if group.keys() >= {"momentum", "dampening", "nesterov"}:
         return SGD

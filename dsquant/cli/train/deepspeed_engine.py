@@ -74,6 +74,11 @@ class DeepSpeedTrainer:
                 "the recipe gives each rank other data, and tensor-parallel ranks need the same. "
                 "Remove tensor_parallel.autotp_size, or train with Trainer or your own script."
             )
+        if (config.get("expert_parallel") or {}).get("enabled"):
+            raise ConfigError(
+                "the recipe cannot gather the ranks' experts into the model that it saves. "
+                "Remove expert_parallel, or train with Trainer or your own script."
+            )
         if not config.get("managed_gradient_accumulation", True):
             raise ConfigError(
                 "the recipe calls step() after each micro-batch, and leaves accumulation to "

@@ -192,7 +192,8 @@ def _check_own_files(engine: Any, folder: Path, options: Mapping[str, Any]) -> l
         model = {**model, "ds_config": {}}
     origins = [_Origin(path, stamps.of(model).get("id"), "global_steps", model["global_steps"])]
     for path in checkpoint_files.expert_files(engine, folder, loads_state):
-        _require_sound(engine, path)
+        if save_id := stamps.of(_read(engine, path)).get("id"):  # only the optimizer's has one
+            origins.append(_Origin(path, save_id, "global_steps", model["global_steps"]))
     for path in checkpoint_files.layer_files(engine, folder):
         _require_sound(engine, path)
 

@@ -8,7 +8,7 @@ import deepspeed
 import torch
 
 from dsquant import kernels
-from dsquant.deepspeed import internals, patching
+from dsquant.deepspeed import compat, internals, patching
 from dsquant.deepspeed.config import block
 from dsquant.deepspeed.internals import swapper_of
 from dsquant.deepspeed.optimizer import muon, parking, stock, universal_guard
@@ -102,8 +102,7 @@ def _build_by_name(original: Method, engine: Any, model_parameters: Any) -> Any:
     optimizer = registry.build(ours, model_parameters, engine.module)
     if request := block.read_optimizer(engine.config):
         replace.quantize(optimizer, request, engine.module)
-    muon.prepare(engine, optimizer)
-    internals.vouch_for(engine, optimizer)
+    _accept(engine, optimizer)
     return optimizer
 
 
@@ -120,10 +119,9 @@ def _set_up(original: Method, engine: Any, client_optimizer: Any, model_paramete
         scheduled = scheduler is not None and not callable(scheduler)
         replace.quantize(client, request, engine.module, stock.COUNTERPARTS, scheduled)
     if isinstance(client, QuantizedOptimizer):
-        muon.prepare(engine, client)
-        internals.vouch_for(engine, client)
+        _accept(engine, client)
     quantized = isinstance(client, QuantizedOptimizer) or _built_from_config(engine)
-    _install_for_zero(engine, quantized)
+    _install_for_stage(engine, quantized)
     if quantized:
         parallel.prepare(engine, parameters)
     original(engine, client, parameters)
@@ -137,9 +135,17 @@ def _set_up(original: Method, engine: Any, client_optimizer: Any, model_paramete
             universal_guard.install(engine.basic_optimizer)
 
 
-def _install_for_zero(engine: Any, quantized: Any) -> None:
+def _accept(engine: Any, optimizer: torch.optim.Optimizer) -> None:
+    compat.refuse_frozen_group(engine, optimizer)
+    muon.prepare(engine, optimizer)
+    internals.vouch_for(engine, optimizer)
+
+
+def _install_for_stage(engine: Any, quantized: Any) -> None:
     if engine.zero_optimization():
         patching.install("ZeRO")
+    elif quantized and engine.fp16_enabled():
+        patching.install("fp16 without ZeRO")
     if not engine.zero_optimization_partition_weights():
         return
     offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()

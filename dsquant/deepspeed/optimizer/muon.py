@@ -54,11 +54,6 @@ def _reasons(engine: Any, optimizer: Muon) -> Iterator[str]:
     if engine.has_moe_layers:
         yield f"It does not support expert parallelism (AutoEP, or MoE layers). {instead}"
     if not engine.zero_optimization():
-        if engine.fp16_enabled():
-            yield (
-                "With fp16 and without ZeRO, DeepSpeed divides the gradients by a loss scale that "
-                "it has not applied, which defeats clipping. Use ZeRO stage 1, or bf16."
-            )
         return
     if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16:
         yield (
@@ -131,14 +126,15 @@ def _require_known_layout(holds: bool) -> None:
 
 @PATCHES.wraps("Engine._configure_lr_scheduler")
 def _keep_rates_apart(original: Method, engine: Any) -> None:
-    """A config's scheduler may give every group one peak, and Muon's can be 100 times AdamW's."""
+    """DeepSpeed's schedulers may give every group one peak, and Muon's can be 100 times AdamW's."""
     groups = engine.basic_optimizer.param_groups
     muon, adamw = ({g["lr"] for g in groups if g["use_muon"] is flag} for flag in (True, False))
     original(engine)
     peaks = getattr(engine.lr_scheduler, "max_lrs", [])
-    if muon and adamw - muon and engine.client_lr_scheduler is None and len(set(peaks)) == 1:
+    if muon and adamw - muon and len(set(peaks)) == 1:
         raise ConfigError(
             f"Muon's rate is {max(muon)} and AdamW's {max(adamw - muon)}, but the scheduler "
-            f"{engine.scheduler_name()} would take both to {peaks[0]}. Use WarmupCosineLR, which "
-            f"scales each group's own rate, or give it a list of {len(groups)} peaks, one a group."
+            f"{type(engine.lr_scheduler).__name__} would take both to {peaks[0]}. Use "
+            "WarmupCosineLR, which scales each group's own rate, or give it a list of "
+            f"{len(groups)} peaks, one a group."
         )

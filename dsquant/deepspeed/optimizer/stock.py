@@ -27,7 +27,19 @@ def _muon(optimizer: Any) -> replace.Counterpart:
     params = (param for group in optimizer.param_groups for param in group["params"])
     per_head = any(getattr(param, "muon_num_heads", None) for param in params)
     _require_plain_muon(getattr(optimizer, "adam_w_mode", True), per_head)
+    auxiliary = getattr(optimizer, "aux_optimizer", None)
+    if auxiliary is not None and not _is_adamw(auxiliary):
+        raise UnsupportedError(
+            f"dsquant's Muon steps the other parameters with AdamW, and this one has "
+            f"{type(auxiliary).__name__} for them. Use AdamW, or leave this optimizer unquantized."
+        )
     return replace.Counterpart(Muon)
+
+
+def _is_adamw(optimizer: Any) -> bool:
+    counterpart = COUNTERPARTS.get(type(optimizer))
+    is_amsgrad = any(group.get("amsgrad") for group in optimizer.param_groups)
+    return counterpart is not None and counterpart(optimizer)[0] is AdamW and not is_amsgrad
 
 
 def _require_plain_muon(adam_w_mode: Any, per_head: Any) -> None:

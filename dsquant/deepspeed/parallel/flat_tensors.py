@@ -11,6 +11,7 @@ from dsquant.deepspeed.parallel import replicas
 from dsquant.deepspeed.parallel.replicas import Kind
 from dsquant.deepspeed.parallel.split_optimizer import Group, SplitOptimizer
 from dsquant.deepspeed.patching import Method, Patches, overriding
+from dsquant.errors import UnsupportedError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.utils.ranks import gather_objects
 
@@ -41,6 +42,13 @@ def _is_split(zero: Any) -> bool:
 @PATCHES.wraps("Engine._do_optimizer_sanity_check")
 def _check(original: Method, engine: Any, basic_optimizer: Any) -> Any:
     """The first moment at which both the sharded model and the optimizer exist."""
+    autocasts = engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16
+    if autocasts and engine.zero_optimization() and engine.mp_world_size > 1:
+        raise UnsupportedError(
+            "with torch_autocast in float16, a rank may skip a step that the others take, and "
+            'replicated parameters would drift apart. Use bfloat16 there, or "fp16": '
+            '{"enabled": true}.'
+        )
     compat.refuse_replaced_experts(engine, basic_optimizer)
     replicas.check(engine, basic_optimizer)
     return original(engine, basic_optimizer)
@@ -90,6 +98,13 @@ def _sub_groups_by_kind(original: Method, zero: Any, params_group: list[torch.Te
 def _own_groups(original: Method, zero: Any) -> Any:
     """Scripts and schedulers see the groups that they made, and change each rate once."""
     return zero.optimizer.own_groups
+
+
+@PATCHES.wraps("Engine._scheduler_from_config")
+def _schedule_own_groups(original: Method, engine: Any, optimizer: Any) -> Any:
+    """DeepSpeed's schedulers look through ZeRO's optimizer, where they would find the parts."""
+    is_split = type(getattr(optimizer, "optimizer", None)) is SplitOptimizer
+    return original(engine, engine.basic_optimizer if is_split else optimizer)
 
 
 @PATCHES.wraps("Stages1And2.scaled_global_norm", when=_is_split)

@@ -14,8 +14,9 @@ from dsquant.fsdp import whole_matrices
 from dsquant.optim.groups import Group, is_norm_or_bias
 from dsquant.utils import log
 
-_HEADS = {"lm_head", "head", "classifier", "score"}
+_HEADS = {"head", "classifier", "score", "qa_outputs"}
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
+_CONTAINERS = nn.ParameterDict, nn.ParameterList
 _FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with some hundreds of frozen objects
 
 
@@ -120,9 +121,9 @@ def _not_hidden(module: nn.Module) -> Iterator[tuple[str, Iterable[torch.Tensor]
         elif is_norm_or_bias(name, module, param):
             yield "vectors", [param]
     for name, child in module.named_children():
-        if name in _HEADS:
+        if name in _HEADS or name.endswith("_head"):
             yield "heads", child.parameters()
-        elif "embed" in name and hasattr(child, "weight"):  # a layer, with any adapters
+        elif "embed" in name and (hasattr(child, "weight") or isinstance(child, _CONTAINERS)):
             yield "embeddings", child.parameters()
     if (head := _unnamed_head(module)) is not None:
         yield "heads", head.parameters()
