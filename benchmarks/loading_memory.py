@@ -39,12 +39,17 @@ def resident(kind: str) -> int:
     return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def peak_of(job: Callable[[str], int], model: str) -> tuple[int, int]:
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-        config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
-        transformers.LlamaForCausalLM(config).save_pretrained(folder)
-        job(folder)
+def tiny_model() -> tempfile.TemporaryDirectory[str]:
+    """Made before the ranks start, after which only rank 0 would save it."""
+    folder = tempfile.TemporaryDirectory()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder.name)
+    return folder
+
+
+def peak_of(job: Callable[[str], int], tiny: str, model: str) -> tuple[int, int]:
+    job(tiny)
     gc.collect()
     release_free_memory()
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
@@ -82,14 +87,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--qlora", choices=QUANTIZERS)
     options, others = parser.parse_known_args()
+    tiny = tiny_model()
     if options.qlora:
-        peak, footprint = peak_of(partial(qlora, options.qlora), options.model)
+        peak, footprint = peak_of(partial(qlora, options.qlora), tiny.name, options.model)
         print(f"{options.qlora}: peak {peak / 1e6:.0f} MB, footprint {footprint / 1e6:.1f} MB")
         return
     engine = engines.choose(cli.parse(["train", *others]))
     ranks.prepare_environment()
     engine.start_ranks(False)
-    peak, whole = peak_of(partial(load_into_shards, engine), options.model)
+    peak, whole = peak_of(partial(load_into_shards, engine), tiny.name, options.model)
     print(f"Peak {peak / 1e6:.0f} MB, {peak / whole:.2f} of the model's {whole / 1e6:.0f} MB")
 
 

@@ -1,6 +1,6 @@
 """Optimizer offload to NVMe beside stock DeepSpeed, interleaved in one run. Prints a table.
 
-Bytes are the kernel's count for a whole training step, so they include the master weights and the
+Bytes are the kernel's count for a whole training step, so they include the master weights and any
 gradients. Times are those of `engine.step()`, and "I/O" is the part spent waiting for the disk.
 The checksums' shares are of the whole training step, whose forward pass is next to nothing here.
 """
@@ -31,6 +31,7 @@ OPTIMIZERS = {
     "DeepSpeedCPUAdam fp32": {"type": "AdamW", "params": {}},
     "dsquant AdamW 8-bit": {"type": "DSQuantAdamW", "params": {"bits": 8}},
     "dsquant AdamW 4-bit": {"type": "DSQuantAdamW", "params": {"bits": 4}},
+    "dsquant AdamW 8-bit, bf16 master": {"type": "DSQuantAdamW", "params": {"bits": 8}},
 }
 PARTS = {
     "_prepare_sub_group": "io",
@@ -51,15 +52,15 @@ class Vectors(torch.nn.Module):
 
 
 class Contender:
-    def __init__(self, optimizer: Any, pipelined: bool, folder: str, options: Any) -> None:
+    def __init__(self, name: str, pipelined: bool, folder: str, options: Any) -> None:
         size = 2**options.power // options.sub_groups
         offload = {"device": "nvme", "nvme_path": folder}
         offload |= {"pipeline_read": pipelined, "pipeline_write": pipelined}
         offload["buffer_count"] = 12 if pipelined else 4  # the fewest that DeepSpeed's Adam takes
         config = {
             "train_micro_batch_size_per_gpu": 1,
-            "bf16": {"enabled": True},
-            "optimizer": optimizer,
+            "bf16": {"enabled": True, "bf16_master_weights_and_grads": "bf16 master" in name},
+            "optimizer": OPTIMIZERS[name],
             "zero_optimization": {
                 "stage": 3,
                 "sub_group_size": size,
@@ -134,8 +135,8 @@ def main() -> None:
     parser.add_argument("--sub-groups", type=int, default=8)
     parser.add_argument("--steps", type=int, default=9)
     options = parser.parse_args()
-    if 2**options.power < options.sub_groups * 2**18:
-        parser.error("DeepSpeed swaps only sub-groups of at least 2**18 parameters")
+    if 2**options.power < options.sub_groups * 2**19:
+        parser.error("DeepSpeed swaps only sub-groups of at least 2**19 bf16 parameters")
 
     logging.getLogger(dsquant.__name__).setLevel(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed's, at every collective
@@ -147,9 +148,9 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         contenders = {
-            (name, pipelined): Contender(optimizer, pipelined, folder, options)
+            (name, pipelined): Contender(name, pipelined, folder, options)
             for pipelined in (False, True)
-            for name, optimizer in OPTIMIZERS.items()
+            for name in OPTIMIZERS
         }
         checksums = ChecksumClock()
         for _ in range(options.steps + 2):

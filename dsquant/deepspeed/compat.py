@@ -252,10 +252,5 @@ class PipelinedAccess:
         info = self._get_param_swap_info(parameter)
         if write_opt_state:
             self.aio_handle.async_pwrite(info.tensors[0].swap_tensor, info.tensors[0].swap_path)
-        if write_gradients and info.has_gradients():
-            info.write_unswapped_gradients(parameter.grad)
-            pieces = info.get_swap_gradient_buffers(parameter.grad)
-            for piece, path in zip(pieces, info.get_swap_gradient_paths(), strict=True):
-                self.aio_handle.async_pwrite(piece, path)
         self.aio_handle.wait()
         PipelinedAccess.release_swap_buffers(self, parameter)

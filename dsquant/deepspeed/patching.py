@@ -31,6 +31,7 @@ FEATURES = {
     "tensor, pipeline and expert parallelism": ("parallel.flat_tensors:PATCHES",),
     "fp16 without ZeRO": ("optimizer.loss_scale:PATCHES",),
     "Muon": ("optimizer.muon:PATCHES",),
+    "offload, and bf16 master weights": ("optimizer.host_gradients:PATCHES",),
     "offload_states()": ("optimizer.parking:PATCHES",),
     "the one-pass offloaded step": ("optimizer.copy_back:PATCHES",),
     "the optimizer's state with NVMe": ("nvme.optimizer_offload:PATCHES",),

@@ -9,11 +9,9 @@ from pathlib import Path
 from dsquant.errors import ConfigError, SwapError
 
 
-def locked_bytes(elements: int, sub_groups: int, moments: int, bits: int) -> int:
+def locked_bytes(elements: int, sub_groups: int, moments: int, bits: int, master: int = 4) -> int:
     """The most that a swapper locks, with `sub_groups` of `elements` each in memory at once."""
-    # Each has a master and a gradient, and a gradient at an odd offset takes one more buffer.
-    floats = 2 * sub_groups + 1
-    return int(elements * (4 * floats + sub_groups * moments * (bits + 0.5) / 8))  # with scales
+    return int(elements * sub_groups * (master + moments * (bits + 0.5) / 8))  # with the scales
 
 
 def require_writable(folder: str | Path) -> None:

@@ -47,20 +47,26 @@ class Network(nn.Module):
         return [{"params": params, "bits": b} for params, b in zip(members, bits, strict=True)]
 
 
+def _times_as_many(config):
+    """bf16 masters need twice the elements to be swapped."""
+    return 1 + config.get("bf16", {}).get("bf16_master_weights_and_grads", False)
+
+
 def make_config(
     folder=None, pipeline="both", dtype="bf16", name="AdamW", weights=False, params=None, **offload
 ):
     """Offloaded to NVMe under `folder`, or without one to the CPU."""
     config = deepspeed_jobs.make_config(3, dtype, offload=True, name=name, **params or {})
     zero = config["zero_optimization"]
-    zero.update(sub_group_size=2**18, reduce_bucket_size=600_000)
+    times = _times_as_many(config)
+    zero.update(sub_group_size=2**18 * times, reduce_bucket_size=600_000 * times)
     if dtype == "fp16":
         config["fp16"].update(initial_scale_power=22, loss_scale_window=2)
     if folder:
         nvme = {"device": "nvme", "nvme_path": str(Path(folder, "nvme")), "pin_memory": False}
         zero["offload_optimizer"] = {**nvme, **PIPELINES[pipeline], **offload}
         if weights:
-            zero["offload_param"] = {**nvme, "max_in_cpu": 0, "buffer_size": 600_000}
+            zero["offload_param"] = {**nvme, "max_in_cpu": 0, "buffer_size": 600_000 * times}
             zero["offload_param"]["buffer_count"] = 10
     return config
 
@@ -69,7 +75,7 @@ def start(config, bits=(8, 8, 8), seed=1, ranks=None):
     from deepspeed.runtime.swap_tensor import partitioned_param_swapper, utils
 
     partitioned_param_swapper.MIN_AIO_BYTES = utils.MIN_AIO_BYTES  # other jobs lower it
-    model = Network(seed, ranks or dist.get_world_size())
+    model = Network(seed, (ranks or dist.get_world_size()) * _times_as_many(config))
     return deepspeed_jobs.start(config, model=model, groups=model.groups(bits))
 
 

@@ -36,10 +36,9 @@ MODES = {
         2, zero={"offload_optimizer": {"device": "nvme", "nvme_path": "unused"}}
     ),
     "needs offload_optimizer.nvme_path": offloading(device="nvme"),
-    "buffer_count is 3, and 4 buffers are needed": offloading(
-        device="nvme", nvme_path="unused", buffer_count=3, pipeline_read=True
+    "buffer_count is 1, and 2 buffers are needed": offloading(
+        device="nvme", nvme_path="unused", buffer_count=1, pipeline_read=True
     ),
-    "bf16_master_weights_and_grads": make_config(2, "bf16 master", offload=True),
     "fp16_master_weights_and_grads": {
         **make_config(2, offload=True),
         "fp16": {"enabled": True, "fp16_master_weights_and_grads": True},

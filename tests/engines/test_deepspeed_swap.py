@@ -48,6 +48,8 @@ def swapped_and_resumed(folder, bits, **options):
         (1, (8, 8, 8), {"weights": True, "dtype": "fp32", "fast_init": True}),
         (1, (8, 4, 32), {"name": "SGD", "params": {"master_bits": 24}}),
         (1, (8, 4, 32), {"params": {"amsgrad": True}}),
+        (1, (8, 4, 32), {"dtype": "bf16 master", "pipeline": "plain", "weights": True}),
+        (2, (8, 8, 4), {"dtype": "bf16 master", "params": {"master_bits": 24}}),
         (2, (8, 32, 4), {"name": "AdEMAMix", "dtype": "fp16"}),
         (2, (4, 8, 8), {"pipeline": "plain", "weights": True}),
     ],
@@ -88,7 +90,7 @@ def test_transfers_overlap_the_step_and_memory_is_bounded(ranks, tmp_path, pipel
     ((seen, buffers),) = ranks(1).run(watched_steps, tmp_path, pipeline)
     reads, writes = (int(f"pipeline_{verb}" in PIPELINES[pipeline]) for verb in ("read", "write"))
     assert seen == [[reads, 0], [reads, writes], [reads, writes], [0, writes]]
-    assert buffers == pytest.approx((4 + 4 + 2.05) * (1 + reads + writes), rel=0.01)
+    assert buffers == pytest.approx(4 + (4 + 2.05) * (1 + reads + writes), rel=0.01)
 
 
 def file_sizes(folder):
@@ -103,8 +105,7 @@ def file_sizes(folder):
         sizes[bits] = sum(file.stat().st_size for file in swap_files(engine, "*.state.swp"))
         if bits == 32:
             report = dsquant.memory_report(engine)
-    others = [file for file in swap_files(engine) if "gradient" not in file.name]
-    assert len(others) == 8  # a master and a state for each
+    assert len(swap_files(engine)) == 8  # a master and a state for each, and no gradient
     return sizes, lines, report, engine.optimizer.optimizer_swapper.swap_folder
 
 

@@ -24,7 +24,7 @@ OR_LATER = "" if deepspeed_has("0.20.3") else "|is damaged"
 @contextlib.contextmanager
 def damage(engine, kind, pattern):
     """Yields what the error must say."""
-    file = [file for file in swap_files(engine, pattern) if "gradient" not in file.name][2]
+    file = swap_files(engine, pattern)[2]
     if kind == "full":
         with file_size_limit(2**19):
             yield f"cannot write [0-9]+ bytes of the swap file {file.parent}/.* are free{OR_LATER}"
@@ -81,7 +81,6 @@ def fill_up_while_stepping(folder):
     step = engine.optimizer.step
 
     def step_on_a_full_disk():
-        engine.optimizer.optimizer_swapper.flush_gradients()
         with file_size_limit(2**19):
             step()
 
@@ -99,15 +98,15 @@ def second_rank_has(limit):
 
 
 def fail_on_one_rank(folder):
-    """In the backward pass, which writes gradients, and in the step, which reads the state."""
+    """In writing a sub-group, and in reading the last one's state."""
     for message, limit in [
-        (f"cannot write .*rank1/.*gradient{OR_LATER}", 2**19),
+        (f"cannot write .*rank1/{OR_LATER}", 2**19),
         ("rank1/.*No such", 2**40),
     ]:
         engine = start(make_config(folder))
         train(engine, range(1))
-        if dist.get_rank():
-            swap_files(engine, STATE)[1].unlink()
+        if dist.get_rank() and "No such" in message:
+            swap_files(engine, STATE)[-1].unlink()
         with second_rank_has(limit), pytest.raises(DSQuantError, match=message):
             train(engine, [1])
         with pytest.raises(DSQuantError, match="earlier error"):
@@ -138,16 +137,9 @@ def damage_on_one_rank(folder):
         safe_get_full_fp32_param(engine.module.tables[3].weight)
 
     engine = stepped()
-    step = engine.optimizer.step
-
-    def step_with_damaged_gradients():
-        engine.optimizer.optimizer_swapper.flush_gradients()
-        if dist.get_rank():
-            flip_a_bit(swap_files(engine, "*gradient*")[-1])
-        step()
-
-    engine.optimizer.step = step_with_damaged_gradients
-    with pytest.raises(DSQuantError, match="rank1/.*gradient.* is damaged"):
+    if dist.get_rank():
+        flip_a_bit(swap_files(engine, MASTER)[-1])
+    with pytest.raises(DSQuantError, match="rank1/.*tensor.swp is damaged"):
         train(engine, [1])
 
 

@@ -86,6 +86,7 @@ class Meter:
         buffers = []
         if swapper := getattr(self.zero, "optimizer_swapper", None):
             buffers += [*swapper.swap_buffer_manager.all_buffers, *swapper.states._locked.values()]
+            buffers.append(swapper._gradient)
         for param in self.trainer.model.parameters():
             if swapper := getattr(param, "nvme_swapper", None):
                 buffers += [swapper.buffers, getattr(swapper, "partitioned_swap_buffer", None)]

@@ -65,6 +65,8 @@ def folders(tmp_path_factory, model_folder):
         ("experts", "fsdp2-lora-int4"),
         ("experts", "zero3-lora-int4"),
         pytest.param("wide", "zero3-8bit-nvme", marks=needs_nvme),
+        ("llama", "zero3-4bit-cpu-bf16master"),
+        pytest.param("wide", "zero3-8bit-nvme-bf16master", marks=needs_nvme),
         pytest.param("wide", "zero3-4bit-nvme-all", marks=needs_nvme),
         pytest.param("wide", "zero3-lora-int4-nvme", marks=needs_nvme),
     ],
@@ -98,9 +100,7 @@ def test_the_config_trains_in_the_planned_bytes(
     for kind, on_disk in measured[0]["disk"].items():
         assert memory[kind] == pytest.approx(most[kind], rel=0.05), kind
         assert plan["disk"][kind] == pytest.approx(on_disk, rel=0.05), f"{kind} on disk"
-    if "bit-nvme" in name:  # the op reads a gradient at an odd offset through a buffer of its own
-        most["buffers"] += most["peak"] - most["gradients"]
-    else:  # the plan has Muon's ranks gather equal shares, and these models have few matrices
-        assert memory["peak"] == pytest.approx(most["peak"], rel=0.1 if "Muon" in setup else 0.05)
+    # The plan has Muon's ranks gather equal shares, and these models have few matrices.
+    assert memory["peak"] == pytest.approx(most["peak"], rel=0.1 if "Muon" in setup else 0.05)
     assert ("nvme" in name) == (measured[0]["disk"]["weights"] > 0)
     assert most["buffers"] <= plan["host"]["buffers"] / RANKS <= 1.2 * most["buffers"]

@@ -153,9 +153,9 @@ def test_the_dsquant_block_counts_and_is_checked(tmp_path):
         return nvme.read_needs([], tmp_path / "config.json").locked / 10**8
 
     assert locked("AdamW") == locked("AdamW", 0) == locked("AdamW", "1e8") == 12 + 2 * 32.5 / 8
-    assert locked("AdamW", dsquant={"optimizer": {}}) == locked("DSQuantAdamW") == 12 + 2 * 8.5 / 8
+    assert locked("AdamW", dsquant={"optimizer": {}}) == locked("DSQuantAdamW") == 4 + 2 * 8.5 / 8
     four_bits = {"optimizer": {"bits": 4}}
-    assert locked("Lion", dsquant=four_bits) == locked("DSQuantLion", dsquant=four_bits) == 12.5625
+    assert locked("Lion", dsquant=four_bits) == locked("DSQuantLion", dsquant=four_bits) == 4.5625
     for block, message in [
         ({"optimizer": {"bits": 5}}, "bits=5"),
         ({"weights": {"format": "int5"}}, "int5"),
@@ -168,7 +168,7 @@ def test_the_dsquant_block_counts_and_is_checked(tmp_path):
 def test_a_config_gives_the_folders_and_the_locked_bytes(tmp_path, capsys):
     needs = nvme.read_needs([], ROOT / "configs/zero3_adamw8bit_nvme.json")
     assert [folder.name for folder in needs.folders] == ["nvme"]
-    assert needs.locked == pytest.approx(34 * 10**8, rel=0.02)
+    assert needs.locked == pytest.approx(18.4 * 10**8, rel=0.02)
     assert not nvme.read_needs([], ROOT / "configs/zero2_adamw8bit_offload.json").folders
 
     path = tmp_path / "config.json"

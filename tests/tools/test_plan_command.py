@@ -81,7 +81,8 @@ def test_a_hub_name_fetches_the_config_alone(plan, tmp_path, monkeypatch):
         ("--gpus 1", "zero3-4bit"),
         ("--gpu-memory 64GB", "zero3-8bit-bf16master"),
         ("--gpu-memory 24GB --host-memory 128GB", "zero2-8bit-cpu"),
-        ("--gpu-memory 24GB --host-memory 48GB --disk 1T", "zero3-8bit-nvme"),
+        ("--gpu-memory 24GB --host-memory 48GB --disk 1T", "zero3-8bit-cpu-bf16master"),
+        ("--gpu-memory 24GB --host-memory 32GB --disk 1T", "zero3-8bit-nvme"),
         ("--gpu-memory 24GB", "zero2-lora-int8"),  # nothing is assumed of the host
         ("--gpu-memory 24GB --headroom 18GB", "zero2-lora-int4"),
         ("--gpu-memory 2GB --host-memory 48GB --disk 1T", "zero3-8bit-nvme-all"),

@@ -46,7 +46,9 @@ _FULL_TIERS: Sequence[Sequence[SetUp]] = (
         SetUp("zero3", optimizer_on="cpu", weights_on="cpu"),
         SetUp("fsdp2", optimizer_on="cpu", weights_on="cpu"),
     ),
+    (SetUp("zero3", bf16_master=True, optimizer_on="cpu"),),
     (SetUp("zero3", optimizer_on="nvme"), SetUp("zero3", optimizer_on="nvme", weights_on="nvme")),
+    (SetUp("zero3", bf16_master=True, optimizer_on="nvme"),),
 )
 _LORA_TIERS: Sequence[Sequence[SetUp]] = (
     (SetUp("zero2"), SetUp("zero3"), SetUp("fsdp2")),

@@ -94,7 +94,9 @@ def training(job: Job, setup: SetUp) -> Bytes:
     if setup.optimizer_on == "nvme":
         most = max((job.moments(members[0]) for members in sub_groups), key=len)
         moments = len(most), mean_bits(most, setup.bits)
-        held["host", "buffers"] += locked_bytes(largest, _PIPELINED_SUB_GROUPS, *moments)
+        master = BF16 if setup.bf16_master else FP32
+        held["host", "buffers"] += locked_bytes(largest, _PIPELINED_SUB_GROUPS, *moments, master)
+        held["host", "buffers"] += master * largest  # the gradient that is being stepped
         if setup.weights_on == "nvme":  # for writing a sub-group back, sized as if it were whole
             held["host", "buffers"] += BF16 * largest * job.ranks
     return held
@@ -202,17 +204,14 @@ def _partitioned_weights(job: Job, setup: SetUp) -> Bytes:
 
 def _partitioned_optimizer(job: Job, setup: SetUp, members: list[Weight]) -> Bytes:
     held: Bytes = Counter()
-    pieces = [job.share(weight.numel) for weight in members]
-    size, where = sum(pieces), _PLACES[setup.optimizer_on]
-    if where == "disk" and FP32 * size < _SMALLEST_SWAPPED:
+    size, where = sum(job.share(weight.numel) for weight in members), _PLACES[setup.optimizer_on]
+    master = (BF16 if setup.bf16_master else FP32) * size
+    if where == "disk" and master < _SMALLEST_SWAPPED:
         where = "host"
     held[where, "state"] = _state(job, setup, members[0], size)
-    held[where, "weights"] = 0 if setup.bf16_master else FP32 * size  # the weights are the master
+    is_the_weights = setup.bf16_master and not setup.optimizer_on
+    held[where, "weights"] = 0 if is_the_weights else master
     held["host" if setup.optimizer_on else "gpu", "gradients"] = BF16 * size
-    if setup.optimizer_on:
-        for piece in (FP32 * piece for piece in pieces):
-            is_swapped = where == "disk" and piece >= _SMALLEST_SWAPPED
-            held["disk", "gradients"] += piece * is_swapped
-            # An unaligned end stays in memory as a view, and so does all that it is a view of.
-            held["host", "gradients"] += piece * bool(not is_swapped or piece % _SWAP_ALIGNMENT)
+    if where == "host" and not setup.bf16_master:  # whose gradient is the sum itself
+        held["host", "gradients"] += master
     return held

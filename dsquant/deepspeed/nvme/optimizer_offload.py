@@ -15,11 +15,13 @@ from deepspeed.runtime.zero import stage3
 from dsquant.deepspeed import compat
 from dsquant.deepspeed.internals import swapper_of
 from dsquant.deepspeed.nvme import optimizer_swappers
+from dsquant.deepspeed.optimizer.host_gradients import sums_of
 from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.errors import CheckpointError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.utils.ranks import failing_together
 
+_SWAPPED_TENSOR = "deepspeed.runtime.swap_tensor.optimizer_utils.SwapTensorContext"
 PATCHES = Patches(
     when=swapper_of,
     needs={
@@ -27,7 +29,7 @@ PATCHES = Patches(
         "_set_fp32_optimizer_param_groups _reassign_or_swap_out_partitioned_parameters "
         "swap_optimizer",
         "OptimizerSwapper": "_get_param_swap_info _get_state_tensors _io_aligned_numel "
-        "_swap_out_unpinned_tensors _retrieve_unswapped_grad_partitions swap_in_optimizer_state "
+        "_swap_out_unpinned_tensors swap_in_optimizer_state "
         "swap_out_optimizer_state swap_out_gradients writeback_optimizer_state_and_gradients "
         "release_swap_buffers",
     },
@@ -36,6 +38,10 @@ PATCHES = Patches(
 
 def _is_quantized(zero: Any) -> bool:
     return isinstance(zero.optimizer, QuantizedOptimizer)
+
+
+def _is_16_bit(swapped: Any) -> bool:
+    return bool(swapped.compute_tensor.dtype == torch.bfloat16)
 
 
 @PATCHES.wraps("Stage3._configure_tensor_swapping", when=_is_quantized)
@@ -49,6 +55,14 @@ def _make_swapper(original: Method, zero: Any, *args: Any, **kwargs: Any) -> Non
     ):
         original(zero, *args, **kwargs)
     assert swapper_of(zero), "DeepSpeed has made another kind of swapper"
+
+
+@PATCHES.wraps(f"{_SWAPPED_TENSOR}.release_memory", when=_is_16_bit)
+def _keep_dtype(original: Method, swapped: Any) -> None:
+    """DeepSpeed leaves an empty float32 tensor, and then asks for a buffer of that dtype."""
+    master, dtype = swapped.compute_tensor, swapped.compute_tensor.dtype
+    original(swapped)
+    master.data = torch.empty(0, dtype=dtype)
 
 
 def _swaps_anything(zero: Any) -> bool:
@@ -104,11 +118,29 @@ def _swap_in(original: Method, zero: Any, sub_group_id: int, timer_names: Any = 
         zero.optimizer_swapper.swap_in_optimizer_state(master)
     else:
         original(zero, sub_group_id, timer_names)
+    for piece, summed in _gradient_pieces(zero, sub_group_id):
+        piece.copy_(summed)
+
+
+@PATCHES.wraps("Stage3._writeback_swap_state")
+def _write_back(
+    original: Method, zero: Any, sub_group_id: int, write_opt_state: bool, write_gradients: bool
+) -> None:
+    """A gradient that a setter has changed goes back into the sums."""
+    for piece, summed in _gradient_pieces(zero, sub_group_id) if write_gradients else ():
+        summed.copy_(piece)
+    original(zero, sub_group_id, write_opt_state, write_gradients=False)
+
+
+def _gradient_pieces(zero: Any, sub_group: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    master, sums = zero.fp32_partitioned_groups_flat[sub_group], sums_of(zero, sub_group)
+    pieces = zero.optimizer_swapper.gradient_of(master, sums) if sums else []
+    return list(zip(pieces, sums, strict=True))
 
 
 @PATCHES.wraps("Stage3._optimizer_states_and_gradient_swap_out")
 def _swap_out(original: Method, zero: Any, sub_group_id: int, timer_names: Any = None) -> None:
-    """Only the setters pass no timers. They would drop gradients and leave a write in flight."""
+    """Only the setters pass no timers. They would leave a write in flight."""
     if timer_names is None:
         zero._writeback_swap_state(sub_group_id, write_opt_state=True, write_gradients=False)
     else:

@@ -1,6 +1,7 @@
 """DeepSpeed's two optimizer swappers, for a state that is not shaped like its master.
 
-They go on swapping the masters and the gradients. The state goes through `StateFiles`, in step.
+They go on swapping the masters. The state goes through `StateFiles`, in step. Gradients stay off
+the disk, since ZeRO-3 holds their sums in host memory anyway.
 """
 
 import contextlib
@@ -27,14 +28,15 @@ def sub_groups_in_memory(swap_config: Any) -> int:
 
 
 def buffers_needed(swap_config: Any) -> int:
-    """Of DeepSpeed's own, which `buffer_count` counts: one for a master, one for its gradient."""
-    return 2 * sub_groups_in_memory(swap_config)
+    """Of DeepSpeed's own, which `buffer_count` counts: one for each master."""
+    return sub_groups_in_memory(swap_config)
 
 
-def _locked_bytes(swap_config: Any, optimizer: Any, elements: int) -> int:
+def _locked_bytes(swap_config: Any, optimizer: Any, elements: int, dtype: torch.dtype) -> int:
     """At most, so that one error gives the whole figure."""
     bits = mean_bits(optimizer.moments, max(group["bits"] for group in optimizer.param_groups))
-    return locked_bytes(elements, sub_groups_in_memory(swap_config), len(optimizer.moments), bits)
+    sub_groups = sub_groups_in_memory(swap_config)
+    return locked_bytes(elements, sub_groups, len(optimizer.moments), bits, dtype.itemsize)
 
 
 class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
@@ -42,7 +44,9 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         op = aio.load_op()
         with failing_together():
             aio.require_writable(others["base_folder"])
-            size = _locked_bytes(swap_config, others["optimizer"], others["largest_numel"])
+            size = _locked_bytes(
+                swap_config, others["optimizer"], others["largest_numel"], others["dtype"]
+            )
             aio.require_lockable(size, SMALLER_SUB_GROUPS)
         swap_config = swap_config.model_copy(update={"buffer_count": buffers_needed(swap_config)})
         super().__init__(swap_config, aio_config, **others)
@@ -59,6 +63,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         self._handles += [reader, writer]
         self.states = StateFiles(self.optimizer, self.swap_folder, reader, writer)
         self._resident: torch.Tensor | None = None
+        self._gradient = torch.empty(self.largest_numel, dtype=self.dtype)  # of the resident master
         self._failure: str | None = None
         self._agreement = contextlib.ExitStack()
 
@@ -75,12 +80,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         )
 
     def swap_out_gradients(self, parameter: torch.Tensor, **gradients: Any) -> None:
-        """An error waits for the step: other ranks are in the backward pass's collectives."""
-        try:
-            self._start_afresh()
-            super().swap_out_gradients(parameter, **gradients)
-        except SwapError as error:
-            self.give_up(error)
+        pass
 
     def swap_in_optimizer_state(self, parameter: torch.Tensor, async_parameter: Any = None) -> None:
         self._start_afresh()
@@ -91,12 +91,10 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         if async_parameter is not None and self.swap_config.pipeline_read:
             self.read_aio_handle.check_ahead()
             self.states.start_reading(async_parameter)
-        self._zero_unwritten_gradients(parameter)
 
     def swap_out_optimizer_state(self, parameter: torch.Tensor, async_swap: bool = False) -> None:
         self.states.start_writing(parameter)
         super().swap_out_optimizer_state(parameter, async_swap)
-        self._get_param_swap_info(parameter).release_unswapped_gradients()
         if not (async_swap and self.swap_config.pipeline_write):
             self.states.finish_writing()
         self._forget(parameter)
@@ -117,16 +115,17 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
     def _get_state_tensors(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         return []
 
-    def _retrieve_unswapped_grad_partitions(self, swap_info: Any, dest_buffer: Any) -> None:
-        """Some versions drop them here, so that a getter would lose them before the step."""
-        swap_info.read_unswapped_gradients(dest_buffer)
-
     # What dsquant calls
 
     @property
     def buffer_bytes(self) -> int:
         buffers = self.swap_buffer_manager.all_buffers
-        return self.states.buffer_bytes + sum(buffer.nbytes for buffer in buffers)
+        return self.states.buffer_bytes + sum(each.nbytes for each in (*buffers, self._gradient))
+
+    def gradient_of(self, master: torch.Tensor, sums: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Give the resident master its `.grad`, unfilled, and return a piece for each of `sums`."""
+        master.grad = self._gradient[: master.numel()]
+        return list(master.grad.split([each.numel() for each in sums]))
 
     def holds(self, master: torch.Tensor) -> bool:
         return self.parameter_id(master) in self.swap_params_info
@@ -198,7 +197,6 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
     def replacing(self, master: torch.Tensor, values: torch.Tensor) -> Iterator[None]:
         """Give a master new values, then write it and its state. Its old files are not read."""
         self._start_afresh()
-        self.flush_gradients()
         with self._showing(master, values.to(self.dtype)):
             yield
             os.makedirs(self.swap_folder, exist_ok=True)
@@ -228,23 +226,6 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         self._get_param_swap_info(master).release_memory()
         self.states.detach(master)
         self._resident = None
-
-    def _zero_unwritten_gradients(self, master: torch.Tensor) -> None:
-        """A partition that is all padding gets no gradient, and would keep the buffer's bytes.
-
-        Those would share a block's scale with real moments.
-        """
-        info = self._get_param_swap_info(master)
-        if not info.has_gradients():
-            return
-        assert master.grad is not None
-        spans = [(piece.offset, piece.length) for piece in info.swapped_gradients.values()]
-        spans += [(offset, piece.numel()) for offset, piece in info.unswapped_gradients.items()]
-        end = 0
-        for start, length in [*sorted(spans), (info.numel(), 0)]:
-            if start > end:
-                master.grad[end:start] = 0
-            end = max(end, start + length)
 
 
 class Partitioned(QuantizedSwapper, PartitionedOptimizerSwapper):  # type: ignore[misc]

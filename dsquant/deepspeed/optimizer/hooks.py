@@ -146,6 +146,10 @@ def _install_for_stage(engine: Any, quantized: Any) -> None:
         patching.install("ZeRO")
     elif quantized and engine.fp16_enabled():
         patching.install("fp16 without ZeRO")
+    if quantized and (
+        engine.zero_use_cpu_optimizer() or engine.bf16_master_weights_and_gradients()
+    ):
+        patching.install("offload, and bf16 master weights")
     if not engine.zero_optimization_partition_weights():
         return
     offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()

@@ -87,8 +87,13 @@ def _prepare(engine: Any) -> int | None:
         return None
     if len(bits) > 1:
         raise UnsupportedError(f"the groups must agree on master_bits for this, and have {bits}")
-    for group, master, _ in internals.masters(engine):
+    zero, swapper = engine.optimizer, internals.swapper_of(engine.optimizer)
+    for position, (group, master, _) in enumerate(internals.masters(engine)):
+        if is_on_disk := swapper and swapper.holds(master):
+            zero._optimizer_states_and_gradient_swap_in(position)
         optimizer.ensure_state(master, settings[group])
+        if is_on_disk:
+            zero._optimizer_states_and_gradient_swap_out(position)
     internals.renew_state_views(engine.optimizer)
     return int(bits.pop())
 

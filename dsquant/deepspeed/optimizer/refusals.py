@@ -41,13 +41,6 @@ def _reasons(engine: Any) -> Iterator[str]:
             yield from _nvme_reasons(engine, zero.offload_optimizer)
     if engine.fp16_master_weights_and_gradients():
         yield "fp16_master_weights_and_grads needs DeepSpeedCPUAdam. Remove it."
-    if engine.bf16_master_weights_and_gradients() and (
-        engine.zero_use_cpu_optimizer() or not engine.bf16_optimizer_states()
-    ):
-        yield (
-            "bf16_master_weights_and_grads needs DeepSpeedCPUAdam, unless bf16_optimizer_states "
-            "is set and the optimizer is not offloaded."
-        )
     if config.compile_config.offload_opt_states:
         yield "compile.offload_opt_states moves the state as float32. Use offload_optimizer."
     if engine.zero_elastic_checkpoint():
