@@ -13,9 +13,11 @@ from pathlib import Path
 from dsquant import cli
 
 TYPES = (str, bytes, list, dict, set, int, float, tuple)
+# Without the head, a base model does not learn the template's token that ends an answer.
+TARGETS = [*(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")), "lm_head"]
 WAYS = {
     "full": ({}, 1e-4),
-    "qlora": ({"lora": {}, "weights": {"format": "int4"}}, 1e-3),
+    "qlora": ({"lora": {"targets": TARGETS}, "weights": {"format": "int4"}}, 1e-3),
 }
 
 

@@ -54,7 +54,7 @@ class Vectors(torch.nn.Module):
 class Contender:
     def __init__(self, name: str, pipelined: bool, folder: str, options: Any) -> None:
         size = 2**options.power // options.sub_groups
-        offload = {"device": "nvme", "nvme_path": folder}
+        offload = {"device": "nvme", "nvme_path": tempfile.mkdtemp(dir=folder)}
         offload |= {"pipeline_read": pipelined, "pipeline_write": pipelined}
         offload["buffer_count"] = 12 if pipelined else 4  # the fewest that DeepSpeed's Adam takes
         config = {

@@ -26,6 +26,10 @@ from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
 
 _TEXT_LENGTH, _CHAT_LENGTH = 128, 2048
+_MAY_NOT_STOP = (
+    "This model has no chat template of its own, so it may not know the token that ends an answer. "
+    "Adapters can teach it only if lora.targets includes the head, such as lm_head."
+)
 
 
 def run(options: Namespace) -> None:
@@ -108,6 +112,8 @@ class _Run:
         model = load(options.model, length)
         self.module, self.tokenizer = model.module, model.tokenizer
         if options.chat_template:
+            if base and is_chat and not self.tokenizer.chat_template:
+                _print_once(_MAY_NOT_STOP)
             self.tokenizer.chat_template = models.chat_template(options.chat_template)
         if is_chat:
             most = min(_CHAT_LENGTH, models.positions(self.module.config))
