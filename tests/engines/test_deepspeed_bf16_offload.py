@@ -96,3 +96,16 @@ def masters_out_and_in(folder):
 @needs_nvme
 def test_24_bit_masters_on_nvme_go_out_to_float32_and_back(ranks, tmp_path):
     ranks(1).run(masters_out_and_in, tmp_path)
+
+
+def on_nvme_as_in_memory(folder):
+    configs = (swap_jobs.make_config(place, dtype="bf16 master") for place in (None, folder))
+    in_memory, swapped = map(swap_jobs.start, configs)
+    assert train(swapped, range(4)) == train(in_memory, range(4))
+    assert swap_jobs.swap_files(swapped)
+    assert_identical(swap_jobs.everything(swapped), swap_jobs.everything(in_memory))
+
+
+@needs_nvme
+def test_nvme_on_gpus(gpu_ranks, tmp_path):
+    gpu_ranks().run(on_nvme_as_in_memory, tmp_path)

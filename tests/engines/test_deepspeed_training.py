@@ -116,10 +116,18 @@ def first_moments(dtype, clipping):
     return torch.cat([each["exp_avg"].flatten() for each in engine.basic_optimizer.state.values()])
 
 
+def scaled_as_in_float32(clipping):
+    wide, narrow = (first_moments(dtype, clipping) for dtype in ("fp32", "fp16"))
+    assert (narrow - wide).norm() < 0.01 * wide.norm()
+
+
 @pytest.mark.parametrize("clipping", [0.0, 0.05])
 def test_fp16_without_zero_gets_float32s_gradients(ranks, clipping):
-    wide, narrow = (ranks(2).run(first_moments, dtype, clipping)[0] for dtype in ("fp32", "fp16"))
-    assert (narrow - wide).norm() < 0.01 * wide.norm()
+    ranks(2).run(scaled_as_in_float32, clipping)
+
+
+def test_fp16_without_zero_on_gpus(gpu_ranks):
+    gpu_ranks().run(scaled_as_in_float32, 0.05)
 
 
 def other_ways_in():

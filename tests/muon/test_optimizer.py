@@ -154,9 +154,11 @@ def test_only_hidden_matrices_go_to_muon_and_the_log_says_so(given):
 
 
 def test_task_heads_and_tables_of_adapters_take_adamws_step():
-    model = nn.ModuleDict({name: nn.Linear(8, 4) for name in ("up", "qa_outputs", "v_head")})
+    model = nn.ModuleDict(
+        {name: nn.Linear(8, 4) for name in ("multi_head", "qa_outputs", "v_head")}
+    )
     model["lora_embedding_A"] = nn.ParameterDict({"default": torch.ones(4, 8)})
-    assert muon_names(model, dsquant.Muon(model)) == {"up.weight"}
+    assert muon_names(model, dsquant.Muon(model)) == {"multi_head.weight"}
 
 
 @pytest.mark.slow

@@ -19,17 +19,8 @@ PATCHES = Patches(
 
 @PATCHES.wraps("Engine.backward")
 def _scale_loss(
-    original: Method,
-    engine: Any,
-    loss: torch.Tensor,
-    retain_graph: bool = False,
-    scale_wrt_gas: bool = True,
+    original: Method, engine: Any, loss: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """The gradients would be too small by the loss scale, so clipping would never act.
-
-    The loss's gradient is set, and not multiplied, so it stays right if DeepSpeed scales it too.
-    """
-    micro_batches = engine.gradient_accumulation_steps() if scale_wrt_gas else 1
-    scale = torch.tensor(engine.optimizer.loss_scale / micro_batches)
-    with loss.register_hook(lambda grad: scale.to(grad).expand_as(grad)):
-        return original(engine, loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
+    """The gradients would be too small by the loss scale, so clipping would never act."""
+    with loss.register_hook(lambda grad: grad * engine.optimizer.loss_scale):
+        return original(engine, loss, *args, **kwargs)

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from dsquant.optim.groups import Group, is_norm_or_bias
 from dsquant.utils import log
 
 _HEADS = {"head", "classifier", "score", "qa_outputs"}
+_ATTENTION = re.compile("multi|attn|attention")
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
 _CONTAINERS = nn.ParameterDict, nn.ParameterList
 _FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with some hundreds of frozen objects
@@ -121,7 +123,7 @@ def _not_hidden(module: nn.Module) -> Iterator[tuple[str, Iterable[torch.Tensor]
         elif is_norm_or_bias(name, module, param):
             yield "vectors", [param]
     for name, child in module.named_children():
-        if name in _HEADS or name.endswith("_head"):
+        if name in _HEADS or (name.endswith("_head") and not _ATTENTION.search(name)):
             yield "heads", child.parameters()
         elif "embed" in name and (hasattr(child, "weight") or isinstance(child, _CONTAINERS)):
             yield "embeddings", child.parameters()
