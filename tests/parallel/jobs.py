@@ -5,6 +5,7 @@ No width is a multiple of a block, so blocks would span parameters.
 
 import dataclasses
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -46,6 +47,8 @@ def forget_topology():
     parallel_state_sp._SEQUENCE_PARALLEL_GROUP = None
     parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
     layers.set_autotp_mode(training=False)
+    if init_utils := sys.modules.get("deepspeed.runtime.tensor_parallel.init_utils"):
+        init_utils._TP_MODEL_INIT_ARGS = None  # which Trainer sets
     transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._local_mapping.clear()  # of Ulysses
     if dist.is_initialized():  # each gloo group has a thread that polls
         dist.barrier()

@@ -1,7 +1,9 @@
 """`dsquant train` from a model's folder to a folder that transformers and `generate` open."""
 
+import contextlib
 import datetime
 import gc
+import io
 import json
 import types
 from unittest import mock
@@ -109,6 +111,19 @@ def test_generate_answers_from_the_output_folder_and_stops(ranks, tmp_path, job,
         asked = ["generate", "--model", str(tmp_path / "run"), "--chat", "--prompt", prompt]
         assert cli.main(asked) == 0
         assert capsys.readouterr().out == f"{answer}\n"
+
+
+def printed_by_training(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert train_in_rank(*arguments) is None
+    return printed.getvalue()
+
+
+def test_adapters_that_cannot_learn_a_borrowed_templates_tokens_are_named(ranks, tmp_path, job):
+    for name, is_said in (("fsdp2_adamw8bit_lora_int4", True), ("fsdp2_adamw8bit", False)):
+        arguments = (*config(f"{name}.yaml"), *job, "--output", tmp_path / name, "--steps", 1)
+        printed = ranks(2).run(printed_by_training, *arguments)[0]
+        assert ("lora.targets includes the head" in printed) == is_said
 
 
 def test_every_answer_token_counts_the_same_however_a_batch_is_divided(ranks, tmp_path, job):

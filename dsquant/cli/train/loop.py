@@ -90,6 +90,10 @@ def _in_full(engine: engines.Engine, name: str | None, length: int) -> models.La
     return models.pretrained(name, length)
 
 
+def _trains_head(model: Any) -> bool:
+    return any(param.requires_grad for param in model.get_output_embeddings().parameters())
+
+
 def _print_once(message: str) -> None:
     if dist.get_rank() == 0:
         print(message, flush=True)
@@ -112,7 +116,7 @@ class _Run:
         model = load(options.model, length)
         self.module, self.tokenizer = model.module, model.tokenizer
         if options.chat_template:
-            if base and is_chat and not self.tokenizer.chat_template:
+            if is_chat and not self.tokenizer.chat_template and not _trains_head(self.module):
                 _print_once(_MAY_NOT_STOP)
             self.tokenizer.chat_template = models.chat_template(options.chat_template)
         if is_chat:
