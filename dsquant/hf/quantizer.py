@@ -186,6 +186,7 @@ class Quantizer(base.HfQuantizer):  # type: ignore[misc, unused-ignore]
     def _unpacked(self, name: str, packing: Packing, flat: torch.Tensor) -> Any:
         if flat.is_meta:
             raise UnsupportedError(f"{name} is offloaded. Load with dsquant.load_model instead.")
+        flat = flat.to(torch.uint8)  # transformers 5.1 casts the bytes of a module kept in float32
         checksum, dtype = self._saved[name]
         if files.checksum(flat) != checksum:
             raise CheckpointError(f"{name} is missing, or has changed since it was saved")

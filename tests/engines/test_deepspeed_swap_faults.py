@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, needs_nvme, pytest.mark.deepspeed_versions]
 
 # Older ops do not report a write that failed inside a file, so the next read's checksum does.
 OR_LATER = "" if deepspeed_has("0.20.3") else "|is damaged"
+STEPS_TO_FAIL = 2 if OR_LATER else 1
 
 
 @contextlib.contextmanager
@@ -53,7 +54,7 @@ def fail_in_a_step(folder, pipeline, faults):
     before, losses = fingerprint(saved), train(engine, [1])
     for kind, pattern in faults:
         with damage(engine, kind, pattern) as message, pytest.raises(DSQuantError, match=message):
-            train(engine, [2])
+            train(engine, range(2, 2 + STEPS_TO_FAIL))
         with pytest.raises(DSQuantError, match="earlier error.*load the last checkpoint"):
             engine.save_checkpoint(saved, "last")
         with pytest.raises(DSQuantError, match="earlier error"):
@@ -108,7 +109,7 @@ def fail_on_one_rank(folder):
         if dist.get_rank() and "No such" in message:
             swap_files(engine, STATE)[-1].unlink()
         with second_rank_has(limit), pytest.raises(DSQuantError, match=message):
-            train(engine, [1])
+            train(engine, range(1, 1 + STEPS_TO_FAIL))
         with pytest.raises(DSQuantError, match="earlier error"):
             engine.optimizer.step()
 
