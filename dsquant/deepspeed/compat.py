@@ -147,8 +147,13 @@ def zero_the_padding(zero: Any) -> None:
     """Old stage 3 leaves it uninitialized, and L2 decay would carry it into a block's scale."""
     for param in (param for group in zero.fp16_groups for param in group) if is_old() else ():
         if param.ds_tensor.dim():  # and not on NVMe, where our swapper clears it
-            start = deepspeed.comm.get_rank(param.ds_process_group) * param.ds_tensor.ds_numel
-            param.ds_tensor.data[max(param.ds_numel - start, 0) :] = 0
+            param.ds_tensor.data[padding_start(param) :] = 0
+
+
+def padding_start(param: Any) -> int:
+    """In this rank's partition. It is at or past the end if there is no padding."""
+    start = deepspeed.comm.get_rank(param.ds_process_group) * param.ds_tensor.ds_numel
+    return int(max(param.ds_numel - start, 0))
 
 
 def is_last_micro_batch(zero: Any) -> bool:

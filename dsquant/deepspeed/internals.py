@@ -13,6 +13,8 @@ from deepspeed.runtime.zero.utils import ZERO_SUPPORTED_OPTIMIZERS
 from deepspeed.utils import bwc
 from deepspeed.utils.tensor_fragment import fragment_address
 
+from dsquant.optim.base import QuantizedOptimizer
+
 
 def is_joined(engine: Any) -> bool:
     """Whether the engine's job uses dsquant."""
@@ -21,6 +23,15 @@ def is_joined(engine: Any) -> bool:
 
 def is_pipeline(engine: Any) -> bool:
     return isinstance(engine.dsquant_model, deepspeed.PipelineModule)
+
+
+def autocasts_to_float16(engine: Any) -> bool:
+    return bool(engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16)
+
+
+def is_quantized(zero: Any) -> bool:
+    """Whether a ZeRO optimizer steps one of ours."""
+    return isinstance(zero.optimizer, QuantizedOptimizer)
 
 
 def swapper_of(zero: Any) -> Any:

@@ -119,8 +119,7 @@ class ModelReader:
                     raise CheckpointError(
                         f"{name} has the shape {tuple(found.shape)} in {stored.folder}, and the "
                         f"config needs {tuple(wanted.shape)}"
-                        + is_head
-                        * ". ignore_mismatched_sizes=True makes a new head."
+                        + (". ignore_mismatched_sizes=True makes a new head." if is_head else "")
                     )
                 is_real = found.is_floating_point() and found.dtype.itemsize > 1
                 if wanted.is_meta and wanted.is_floating_point() and not is_real:

@@ -20,13 +20,8 @@ from dsquant.utils.text import read_text
 
 _BYTES = 256
 _SAMPLE_LENGTH = 512
-_NEVER_DECODED = (
-    "awq",
-    "bitsandbytes",
-    "compressed-tensors",
-    "gptq",
-    files.METHOD,
-)  # by from_pretrained
+# from_pretrained leaves these quantized.
+_NEVER_DECODED = ("awq", "bitsandbytes", "compressed-tensors", "gptq", files.METHOD)
 
 
 class LanguageModel(NamedTuple):

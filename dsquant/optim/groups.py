@@ -11,6 +11,7 @@ from dsquant.config import matching
 from dsquant.errors import ConfigError
 from dsquant.fsdp import flat_parameters
 from dsquant.utils import names
+from dsquant.utils.shapes import whole_shape
 
 Group = dict[str, Any]
 Patterns = str | Iterable[str]
@@ -70,9 +71,7 @@ def is_norm_or_bias(name: str, module: nn.Module, param: torch.Tensor) -> bool:
     if name.endswith("bias") or re.search(r"Norm(\dd|Gated)?$", type(module).__name__):
         return True
     # FSDP1 and ZeRO-3 show every parameter as a vector.
-    return (
-        not flat_parameters.is_flattened(param) and len(getattr(param, "ds_shape", param.shape)) < 2
-    )
+    return not flat_parameters.is_flattened(param) and len(whole_shape(param)) < 2
 
 
 def matching_parameters(model: nn.Module, patterns: Patterns, argument: str) -> set[torch.Tensor]:

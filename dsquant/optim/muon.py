@@ -20,6 +20,7 @@ from dsquant.optim.matrices.schedule import Stack
 from dsquant.optim.matrices.update import Contents, Work
 from dsquant.optim.state.keeper import ParameterName, State
 from dsquant.optim.step import checks
+from dsquant.utils.shapes import whole_shape
 
 _OF_ADAMW = {"adamw_lr": "lr", "adamw_betas": "betas", "adamw_eps": "eps"}
 
@@ -140,9 +141,9 @@ class Muon(QuantizedOptimizer[MuonSettings]):
 
     def _check_matrix(self, param: torch.Tensor, name: ParameterName, master_bits: int) -> None:
         whole_matrices.check(param, name)
-        if len(hidden.shape_of(param)) < 2 and param not in self.partitions:
+        if len(whole_shape(param)) < 2 and param not in self.partitions:
             raise ConfigError(
-                f"Muon needs matrices, and {name} has shape {hidden.shape_of(param)}. Give it a "
+                f"Muon needs matrices, and {name} has shape {whole_shape(param)}. Give it a "
                 'group with "use_muon": False, or leave use_muon out.'
             )
         if self.options.paged and master_bits > 16:

@@ -16,6 +16,7 @@ from dsquant.kernels import weights as weight_kernels
 from dsquant.tensors import QuantizedWeight
 from dsquant.tensors.weight_stacks import stack
 from dsquant.utils.log import announce
+from dsquant.utils.shapes import whole_shape
 from dsquant.weights.calibration import input_importance
 from dsquant.weights.experts import expert_name, require_understood
 from dsquant.weights.layers import holders_of, mark_model, packed_slots, packing_of, replace_weight
@@ -165,7 +166,7 @@ def slot_packing(
 ) -> Packing:
     """How to store the slot's weight, cast to `dtype`. It may be partitioned, or have no values."""
     layer, weight = slot.module, slot.parameter
-    shape, dtype = getattr(weight, "ds_shape", weight.shape), dtype or weight.dtype
+    shape, dtype = whole_shape(weight), dtype or weight.dtype
     with naming(name):
         if options.get("activations") and isinstance(layer, NonDynamicallyQuantizableLinear):
             raise UnsupportedError(

@@ -9,6 +9,7 @@ from torch import nn
 from dsquant.config import matching
 from dsquant.errors import UnsupportedError
 from dsquant.utils.log import announce
+from dsquant.utils.shapes import whole_shape
 from dsquant.weights.experts import stacks_of
 from dsquant.weights.flat_parameter import layout_of
 from dsquant.weights.slots import Slot, is_conv1d
@@ -99,7 +100,7 @@ def announce_out_of_reach(model: nn.Module) -> None:
     sizes, others = {}, []
     for name, weight in model.named_parameters():
         layout = layout_of(weight)
-        shape = layout.packing.shape if layout else getattr(weight, "ds_shape", weight.shape)
+        shape = layout.packing.shape if layout else whole_shape(weight)
         sizes[name] = math.prod(shape)
         if id(weight) not in reached and len(shape) > 1:
             others.append(name)

@@ -128,6 +128,7 @@ def test_long_chats_are_cut_and_counted(tmp_path):
 @torch.no_grad()
 def test_a_batch_has_the_loss_of_its_conversations_alone(tmp_path):
     chats = Chats(template(), read(tmp_path, random_chats(20)), 200, 0)
+    assert chats.predictions(15, 9) == chats.batch(15, 9).predictions
     model, batch = tiny("llama", vocab_size=259), chats.batch(0, 6)
     alone = [chats.batch(row, 1) for row in range(6)]
     assert len({each.tokens.numel() for each in alone}) > 1

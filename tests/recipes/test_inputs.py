@@ -244,5 +244,6 @@ def test_each_epoch_covers_the_training_text_once_and_never_the_held_out():
     assert sorted(first.flatten().tolist()) == sorted(second.flatten().tolist()) == list(range(380))
     assert not torch.equal(first, second)
     assert torch.equal(corpus.batch(90, 10).tokens, torch.cat([first[90:], second[:5]]))
+    assert corpus.predictions(90, 10) == corpus.batch(90, 10).predictions
     with pytest.raises(DSQuantError, match="has 7 tokens"):
         Text(torch.arange(7), 4, seed=0)

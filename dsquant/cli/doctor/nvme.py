@@ -101,7 +101,7 @@ def read_needs(folders: list[Path], path: Path | None) -> Needs:
 
 
 def _state(values: _Config, path: Path) -> tuple[int, ...]:
-    """The number of moments and their bits, as `locked_bytes` takes them."""
+    """For `locked_bytes`: the moments, their bits, and for DeepSpeed's Adam its other bytes."""
     name, block = values.optimizer.get("type"), values.dsquant.optimizer
     request = None if block is None else replace.read_block(block, f"{path}: dsquant.optimizer")
     if registry.is_ours(name):
@@ -110,7 +110,7 @@ def _state(values: _Config, path: Path) -> tuple[int, ...]:
         bits = stated.get("bits", optimizer.defaults["bits"])
         return len(optimizer.moments), rules.mean_bits(optimizer.moments, bits)
     if request is None:
-        return 2, 32, 12  # DeepSpeed's Adam also locks the gradient, twice while it reads it
+        return 2, 32, 12  # the master and the gradient, which is held twice as it is read
     settings = values.optimizer.get("params")
     if isinstance(settings, dict) and settings.get("amsgrad"):
         moments = rules.ADAMW_AMSGRAD.moments

@@ -212,6 +212,6 @@ def _partitioned_optimizer(job: Job, setup: SetUp, members: list[Weight]) -> Byt
     is_the_weights = setup.bf16_master and not setup.optimizer_on
     held[where, "weights"] = 0 if is_the_weights else master
     held["host" if setup.optimizer_on else "gpu", "gradients"] = BF16 * size
-    if where == "host" and not setup.bf16_master:  # whose gradient is the sum itself
+    if where == "host" and not setup.bf16_master:  # a float32 copy of the sums
         held["host", "gradients"] += master
     return held

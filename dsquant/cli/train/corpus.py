@@ -37,9 +37,16 @@ class Corpus:
     def _batch_of(self, rows: Sequence[int]) -> Batch:
         raise NotImplementedError
 
+    def _predictions_in(self, row: int) -> int:
+        raise NotImplementedError
+
     def batch(self, position: int, size: int) -> Batch:
         """`size` rows from `position` on, in an endless stream of shuffled epochs."""
         return self._batch_of([self._row(position + row) for row in range(size)])
+
+    def predictions(self, position: int, size: int) -> int:
+        """Those of `batch(position, size)`, without building it."""
+        return sum(self._predictions_in(self._row(position + row)) for row in range(size))
 
     def held_out(self, size: int) -> list[Batch]:
         rows = range(self._training, self._rows)
@@ -76,6 +83,9 @@ class Text(Corpus):
     def _batch_of(self, rows: Sequence[int]) -> Batch:
         tokens = self._sequences[list(rows)].long()
         return Batch(tokens, tokens)
+
+    def _predictions_in(self, row: int) -> int:
+        return self._sequences.shape[1] - 1
 
     def tokens_before(self, position: int) -> int:
         return position * self._sequences.shape[1]
@@ -118,6 +128,9 @@ class Chats(Corpus):
         )
         labels = tokens.long().where(is_answer, chat.IGNORED)
         return Batch(tokens.long(), labels)
+
+    def _predictions_in(self, row: int) -> int:
+        return int(self._examples[row].is_answer[1:].sum())
 
     def tokens_before(self, position: int) -> int:
         epoch, index = divmod(position, self._training)

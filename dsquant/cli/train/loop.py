@@ -24,6 +24,7 @@ from dsquant.hf import chat, lora, models
 from dsquant.kernels.noise import digest
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.memory import format_bytes
+from dsquant.utils.shapes import whole_shape
 
 _TEXT_LENGTH, _CHAT_LENGTH = 128, 2048
 _MAY_NOT_STOP = (
@@ -128,7 +129,7 @@ class _Run:
         if options.gradient_checkpointing:
             models.checkpoint_activations(self.module, engine.reentrant)
         shapes = {
-            name: list(getattr(param, "ds_shape", param.shape))
+            name: list(whole_shape(param))
             for name, param in self.module.named_parameters()
             if param.requires_grad or not base
         }
@@ -247,7 +248,7 @@ class _Run:
 
         first = (step - 1) * self.batch_size
         # The engines average the micro-batches' losses, and every token is to count the same.
-        predictions = self.corpus.batch(first, self.batch_size).predictions
+        predictions = self.corpus.predictions(first, self.batch_size)
 
         def loss_of(micro_step: int) -> torch.Tensor:
             batch = self.corpus.batch(first + (micro_step * self.ranks + self.rank) * size, size)

@@ -13,12 +13,11 @@ from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS as MASTERS
 from deepspeed.runtime.zero import stage3
 
 from dsquant.deepspeed import compat
-from dsquant.deepspeed.internals import swapper_of
+from dsquant.deepspeed.internals import is_quantized, swapper_of
 from dsquant.deepspeed.nvme import optimizer_swappers
 from dsquant.deepspeed.optimizer.host_gradients import sums_of
 from dsquant.deepspeed.patching import Method, Patches, overriding
 from dsquant.errors import CheckpointError
-from dsquant.optim.base import QuantizedOptimizer
 from dsquant.utils.ranks import failing_together
 
 _SWAPPED_TENSOR = "deepspeed.runtime.swap_tensor.optimizer_utils.SwapTensorContext"
@@ -36,15 +35,11 @@ PATCHES = Patches(
 )
 
 
-def _is_quantized(zero: Any) -> bool:
-    return isinstance(zero.optimizer, QuantizedOptimizer)
-
-
 def _is_16_bit(swapped: Any) -> bool:
     return bool(swapped.compute_tensor.dtype == torch.bfloat16)
 
 
-@PATCHES.wraps("Stage3._configure_tensor_swapping", when=_is_quantized)
+@PATCHES.wraps("Stage3._configure_tensor_swapping", when=is_quantized)
 def _make_swapper(original: Method, zero: Any, *args: Any, **kwargs: Any) -> None:
     """DeepSpeed's swappers give every state the size and the dtype of its master tensor."""
     zero.offload_optimizer_fast_init &= compat.can_fast_init()
@@ -68,7 +63,7 @@ def _keep_dtype(original: Method, swapped: Any) -> None:
 def _swaps_anything(zero: Any) -> bool:
     """DeepSpeed's loader also fails on weights that are on NVMe without their optimizer."""
     swaps = zero.swap_optimizer or zero.params_in_nvme_and_cpu
-    return bool(swaps) and _is_quantized(zero)
+    return bool(swaps) and is_quantized(zero)
 
 
 @PATCHES.wraps("Stage3._create_fp32_partitions")

@@ -80,7 +80,7 @@ class QuantizedSwapper(OptimizerSwapper):  # type: ignore[misc]
         )
 
     def swap_out_gradients(self, parameter: torch.Tensor, **gradients: Any) -> None:
-        pass
+        """Nothing is written: the step reads ZeRO's sums in host memory."""
 
     def swap_in_optimizer_state(self, parameter: torch.Tensor, async_parameter: Any = None) -> None:
         self._start_afresh()

@@ -88,9 +88,7 @@ class ParameterSwapper(AsyncPartitionedParameterSwapper):  # type: ignore[misc]
 
     def _clear_padding(self, param: Any) -> None:
         """Old versions write there whatever their buffer held, and masters are copied from it."""
-        size = param.ds_tensor.ds_numel
-        used = max(param.ds_numel - torch.distributed.get_rank(param.ds_process_group) * size, 0)
-        if used < size:
+        if (used := compat.padding_start(param)) < param.ds_tensor.ds_numel:
             partition = self.mapped(param).clone()
             partition[used:] = 0
             self.overwrite(param, partition)

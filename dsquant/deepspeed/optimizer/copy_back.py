@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.optim import optimizer as torch_optimizer
 
+from dsquant.deepspeed import internals
 from dsquant.deepspeed.patching import Method, Patches
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.step.copy_back import CopyBack, cast_and_upload
 
 _HALVES = (torch.bfloat16, torch.float16)
 PATCHES = Patches(
-    when=lambda zero: zero.offload_optimizer and isinstance(zero.optimizer, QuantizedOptimizer),
+    when=lambda zero: zero.offload_optimizer and internals.is_quantized(zero),
     needs={"Stage3": "_combined_grad_scale _deferred_grad_scale _unflatten_partitioned_parameters"},
 )
 

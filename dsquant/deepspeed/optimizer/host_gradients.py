@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import compat, internals
 from dsquant.deepspeed.patching import Method, Patches, overriding
-from dsquant.optim.base import QuantizedOptimizer
 
 _SUMS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 PATCHES = Patches(
-    when=lambda zero: isinstance(zero.optimizer, QuantizedOptimizer),
+    when=internals.is_quantized,
     needs={"Stage3": "__param_id_to_grad_partition master_weights_and_grads_dtype swap_optimizer"},
 )
 

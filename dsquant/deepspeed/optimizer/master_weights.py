@@ -14,9 +14,10 @@ from dsquant.errors import CheckpointError, UnsupportedError
 from dsquant.formats.state import CORRECTION_DTYPES
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.state import master_weights
+from dsquant.utils.shapes import whole_shape
 
 PATCHES = Patches(
-    when=lambda zero: isinstance(zero.optimizer, QuantizedOptimizer),
+    when=internals.is_quantized,
     needs={"Stages1And2": "bit16_groups round_robin_bit16_groups", "Stage3": "fp16_groups"},
 )
 
@@ -52,7 +53,7 @@ def load_fp32_state_dict(engine: Any, state_dict: Mapping[str, torch.Tensor]) ->
     """Set the trained parameters and their master weights. Every rank passes the same whole."""
     bits, trained = _prepare(engine), _trained(engine)
     for name, param in trained.items():
-        shape = tuple(getattr(param, "ds_shape", param.shape))
+        shape = whole_shape(param)
         found = tuple(state_dict[name].shape) if name in state_dict else "missing"
         if found != shape:
             raise CheckpointError(f"{name} should have shape {shape}, and is {found}")

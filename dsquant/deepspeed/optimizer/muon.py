@@ -55,7 +55,7 @@ def _reasons(engine: Any, optimizer: Muon) -> Iterator[str]:
         yield f"It does not support expert parallelism (AutoEP, or MoE layers). {instead}"
     if not engine.zero_optimization():
         return
-    if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16:
+    if internals.autocasts_to_float16(engine):
         yield (
             "With torch_autocast in float16, a rank may skip a step while the others wait for its "
             'part of a matrix. Use bfloat16 there, or "fp16": {"enabled": true}.'

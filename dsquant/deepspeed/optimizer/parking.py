@@ -49,7 +49,7 @@ def join(engine: Any) -> None:
     """Take part if the engine has quantized state or weights. Stages 1 and 2 know no model."""
     zero = engine.optimizer
     if isinstance(zero, Stages1And2 | Stage3) and (
-        isinstance(zero.optimizer, QuantizedOptimizer) or packed_slots(engine.module)
+        internals.is_quantized(zero) or packed_slots(engine.module)
     ):
         zero.dsquant_model, zero.dsquant_parked_weights = engine.module, []
 
@@ -101,7 +101,7 @@ def _offload(
 @PATCHES.wraps("Stages1And2.reload_states", "Stage3.reload_states")
 def _reload(original: Method, zero: Any, non_blocking: bool = False) -> None:
     """DeepSpeed would not bring back what `_offload` has moved itself."""
-    quantized = isinstance(zero.optimizer, QuantizedOptimizer)
+    quantized = internals.is_quantized(zero)
     if quantized:
         zero.offloaded_states.discard(Kind.optim_states)
     original(zero, non_blocking)
@@ -120,7 +120,7 @@ def _reload(original: Method, zero: Any, non_blocking: bool = False) -> None:
 
 def _state_entries(zero: Any) -> Iterator[tuple[torch.Tensor, dict[str, Any], str]]:
     """Each moment and correction, after its master tensor. The step counter stays on the host."""
-    if isinstance(zero.optimizer, QuantizedOptimizer):
+    if internals.is_quantized(zero):
         for master, state in zero.optimizer.state.items():
             keys = [key for key in state if key != "step" and torch.is_tensor(state[key])]
             yield from ((master, state, key) for key in keys)

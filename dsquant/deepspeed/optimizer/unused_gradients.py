@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from deepspeed import get_accelerator
 
-from dsquant.deepspeed import compat
+from dsquant.deepspeed import compat, internals
 from dsquant.deepspeed.patching import Method, Patches, overriding
-from dsquant.optim.base import QuantizedOptimizer
 
 PATCHES = Patches(
-    when=lambda zero: isinstance(zero.optimizer, QuantizedOptimizer),
+    when=internals.is_quantized,
     needs={
         "Stage3": "grad_partitions_flat_buffer norm_for_param_grads micro_step_id partition_grads "
         "get_param_id gradient_accumulation_dtype"

@@ -36,13 +36,13 @@ def _is_given_kinds(zero: Any) -> bool:
 
 
 def _is_split(zero: Any) -> bool:
-    return type(zero.optimizer) is SplitOptimizer
+    return type(getattr(zero, "optimizer", None)) is SplitOptimizer
 
 
 @PATCHES.wraps("Engine._do_optimizer_sanity_check")
 def _check(original: Method, engine: Any, basic_optimizer: Any) -> Any:
     """The first moment at which both the sharded model and the optimizer exist."""
-    autocasts = engine.torch_autocast_enabled() and engine.torch_autocast_dtype() == torch.float16
+    autocasts = internals.autocasts_to_float16(engine)
     if autocasts and engine.zero_optimization() and engine.mp_world_size > 1:
         raise UnsupportedError(
             "with torch_autocast in float16, a rank may skip a step that the others take, and "
@@ -103,8 +103,7 @@ def _own_groups(original: Method, zero: Any) -> Any:
 @PATCHES.wraps("Engine._scheduler_from_config")
 def _schedule_own_groups(original: Method, engine: Any, optimizer: Any) -> Any:
     """DeepSpeed's schedulers look through ZeRO's optimizer, where they would find the parts."""
-    is_split = type(getattr(optimizer, "optimizer", None)) is SplitOptimizer
-    return original(engine, engine.basic_optimizer if is_split else optimizer)
+    return original(engine, engine.basic_optimizer if _is_split(optimizer) else optimizer)
 
 
 @PATCHES.wraps("Stages1And2.scaled_global_norm", when=_is_split)

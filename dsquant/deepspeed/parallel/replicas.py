@@ -17,6 +17,7 @@ from dsquant.deepspeed import internals
 from dsquant.errors import UnsupportedError
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.utils.ranks import failing_together, gather_objects
+from dsquant.utils.shapes import whole_shape
 
 _MARK = "Mark each shard with `param.tensor_model_parallel = True`"
 
@@ -48,7 +49,7 @@ def check(engine: Any, optimizer: QuantizedOptimizer[Any]) -> None:
     if internals.tensor_parallel_size(engine.mpu) == 1:
         return
     own = {
-        name: (tuple(getattr(param, "ds_shape", param.shape)), _checksum(param))
+        name: (whole_shape(param), _checksum(param))
         for name, param in engine.module.named_parameters()
         if param.requires_grad and not is_model_parallel_parameter(param)
     }

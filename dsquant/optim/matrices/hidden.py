@@ -14,6 +14,7 @@ from torch import nn
 from dsquant.fsdp import whole_matrices
 from dsquant.optim.groups import Group, is_norm_or_bias
 from dsquant.utils import log
+from dsquant.utils.shapes import whole_shape
 
 _HEADS = {"head", "classifier", "score", "qa_outputs"}
 _ATTENTION = re.compile("multi|attn|attention")
@@ -22,13 +23,8 @@ _CONTAINERS = nn.ParameterDict, nn.ParameterList
 _FROZEN_BY_PYTHON = 1000  # Python 3.12 starts with some hundreds of frozen objects
 
 
-def shape_of(param: torch.Tensor) -> tuple[int, ...]:
-    """ZeRO-3 shows a parameter as an empty vector."""
-    return tuple(getattr(param, "ds_shape", param.shape))
-
-
 def _size(param: torch.Tensor) -> int:
-    return math.prod(shape_of(param))
+    return math.prod(whole_shape(param))
 
 
 def split(given: Iterable[Any], model: nn.Module | None = None) -> list[Group]:
@@ -83,7 +79,7 @@ def _kinds(
     kinds: dict[torch.Tensor, str | None] = {}
     for param in params:
         whole_matrices.refuse_fsdp1(param)  # under which all would look like vectors
-        dims = len(shape_of(param))
+        dims = len(whole_shape(param))
         kinds[param] = "vectors" if dims < 2 else "convolutions" if dims > 3 else None
     if candidates := {param for param, kind in kinds.items() if kind is None and _size(param)}:
         for module in _owners(candidates) if model is None else model.modules():
