@@ -18,11 +18,17 @@ PACKAGES_lightning := lightning==2.6.6 torch==2.13.0
 PACKAGES_verl := verl==0.9.1 torch==2.13.0 'kernels<0.13'
 PACKAGES_torchtitan := torchtitan==0.4.0 torch==2.13.0
 PYTHON_3_12 ?= python3.12
+ARM := $(CURDIR)/.venvs/arm
+ARM_CXX ?= aarch64-linux-gnu-g++
+# The nearest to Grace's Neoverse V2 that GCC 12 and Clang 14 both know.
+ARM_FLAGS ?= -mcpu=neoverse-n2
+ARM_TESTS ?= tests/kernels/test_codecs.py tests/kernels/test_update.py tests/kernels/test_integers.py \
+  tests/fp_quant/test_kernels.py tests/optim/test_master_bits.py tests/optim/test_copy_back.py
 export PATH := $(BIN):$(PATH)
 # Without the bytecode, every process of the tests would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-versions test-front-ends test-quick suite gpu smoke lint benchmark libaio async-io
+.PHONY: demo test test-all test-versions test-front-ends test-arm test-quick suite gpu smoke lint benchmark libaio async-io
 
 demo: .venv/installed
 	"$(BIN)/dsquant" train
@@ -46,6 +52,14 @@ test-on-%: .venvs/%/installed
 
 test-front-ends: $(FRONT_ENDS:%=.venvs/%/installed)
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" --numprocesses=2 tests/front_ends/check.py
+
+# Falling back to the reference backend is an error. The noise's SVD takes minutes when emulated.
+test-arm: .venvs/arm/installed
+	OMP_NUM_THREADS=1 CXX="$(ARM_CXX)" DSQUANT_CXXFLAGS="$(ARM_FLAGS)" DSQUANT_CACHE_DIR="$(ARM)/kernels" \
+	  PYTHONHOME="$(ARM)/usr" PYTHONPATH="$(ARM)/packages" \
+	  qemu-aarch64 -cpu max,sve128=on,pauth=off -L "$(ARM)" "$(ARM)/usr/bin/python3" -m pytest \
+	  -W "error:dsquant is using its reference backend" -m "not slow" \
+	  -k "not (deepspeed or torchao or peers or noise_is_uniform)" $(ARM_TESTS)
 
 suite: lint
 	$(PYTEST) --durations=10 -m "$(MARKERS)"
@@ -110,4 +124,22 @@ libaio:
 .venvs/axolotl/installed: setup.cfg
 	$(PYTHON_3_12) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet $(PACKAGES_axolotl) hjson psutil wrapt xxhash
+	touch $@
+
+# Debian's Python for arm64, only unpacked. From 2.11 on, PyPI's torch for Arm is a CUDA build.
+.venvs/arm/installed: APT = apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 \
+  -o Dir::State="$(ARM)/apt" -o Dir::State::status=/dev/null -o Dir::Cache="$(ARM)/apt"
+.venvs/arm/installed: PIP = $(PYTHON) -m pip install --quiet --target "$(ARM)/packages" --only-binary :all: \
+  --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+  --python-version "$$(readlink "$(ARM)/usr/bin/python3" | sed s/python//)"
+.venvs/arm/installed: constraints.txt
+	@command -v qemu-aarch64 && command -v aarch64-linux-gnu-g++ || \
+	  { echo "First run: apt-get install qemu-user g++-aarch64-linux-gnu"; exit 1; }
+	rm -rf $(@D) && mkdir -p $(@D)/apt/lists/partial $(@D)/apt/archives/partial
+	$(APT) update
+	$(APT) install --download-only --no-install-recommends python3 libgomp1 libstdc++6
+	for package in $(@D)/apt/archives/*.deb; do dpkg-deb --extract $$package $(@D) || exit; done
+	$(PIP) --no-deps torch==2.10.0
+	$(PIP) --upgrade --constraint constraints.txt filelock fsspec hjson hypothesis jinja2 networkx numpy \
+	  psutil pydantic pytest pytest-timeout pyyaml safetensors sympy tqdm wrapt xxhash
 	touch $@
