@@ -74,7 +74,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     torch.compiler.set_stance("force_eager")  # torchao would compile; its arithmetic is the same
-    model, tokenize = models.small_llama(128)
+    model, _, tokenize = models.small_llama(128)
     corpus = Text(tokenize(data.python_documentation()), 128, seed=0)
     trainer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     watched = ("embed_tokens", "1.self_attn.q_proj", "1.mlp.down_proj", "lm_head")
