@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import init_device_mesh
 
 import dsquant
@@ -217,6 +217,26 @@ def test_the_moments_arrive_under_another_sharding(ranks, tmp_path, old, new, fl
         for key in ("exp_avg", "exp_avg_sq"):
             error = (loaded[name][key] - state[key]).norm() / state[key].norm()
             assert error <= (0.06 if new[2] == 8 else 0), (name, key)
+
+
+def resume_a_head_of_one_row(folder):
+    optimizers = []
+    for steps in (2, 0):
+        head = FullyShardedDataParallel(
+            torch.nn.Linear(5000, 1, bias=False), device_id=torch.device("cpu")
+        )
+        optimizers.append(optimizer := dsquant.AdamW(head.parameters()))
+        train(optimizer, range(steps))
+        optimizer.zero_grad()
+        (save if steps else load)(head, optimizer, folder)
+    return [[floats(state["exp_avg"]) for state in each.state.values()] for each in optimizers]
+
+
+@pytest.mark.slow
+def test_under_fsdp1_a_rank_need_not_have_a_row_of_every_tensor(ranks, tmp_path):
+    for saved, loaded in ranks(2).run(resume_a_head_of_one_row, tmp_path):
+        assert saved[0].any()
+        assert_identical(loaded, saved)
 
 
 def through_a_full_state_dict(kind, old, bits, broadcast):

@@ -100,6 +100,7 @@ class _Adapter:
         assert self._planner.metadata is not None
         self._wanted = self._planner.state_dict
         self._file = self._planner.metadata.state_dict_metadata
+        self._restore_tensors_without_rows()
         self._wanted_keys, self._file_keys = _Keys(self._wanted), _Keys(self._file)
         groups = {match[1]: match[2] for key in self._wanted if (match := _GROUP.fullmatch(key))}
         ours = [
@@ -133,6 +134,16 @@ class _Adapter:
                 "Take the state dict from get_state_dict, before the optimizer's first step.",
                 stacklevel=1,
             )
+
+    def _restore_tensors_without_rows(self) -> None:
+        """The planner drops FSDP1's tensors of which this rank has no rows, such as a reward
+        head's. They would look like moments that the optimizer lacks, and DCP itself would take
+        the file for one of PyTorch 2.3."""
+        whole = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
+        whole.set_up_planner(self._planner.original_state_dict, self._planner.metadata)
+        for key, value in whole.state_dict.items():
+            if key in self._file and hasattr(value, "local_shards") and not value.local_shards():
+                self._wanted[key] = value
 
     def _refuse_codes_for_floats(self, key: str) -> None:
         if key not in self._file and f"{key}.layout.block_size" in self._file:
