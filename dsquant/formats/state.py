@@ -24,6 +24,10 @@ CORRECTION_DTYPES = {24: torch.int8, 32: torch.int16}
 SMALLEST_SIGNED_SCALE = 2.0**-100
 SMALLEST_UNSIGNED = 2.0**-112
 
+# A 4-bit unsigned block that spans more than `Codec.octaves` has two ranges, with a code for each
+# octave: this many upward from its low end, and this many downward from its high end.
+LOWER_OCTAVES, UPPER_OCTAVES = 11, 2
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -53,8 +57,13 @@ class Codec:
 
     @property
     def octaves(self) -> int:
-        """Unsigned codes: how far the grid may reach below the block's largest value."""
+        """Unsigned codes: how far one range may reach below the block's largest value."""
         return {8: 72, 4: 21}[self.bits]
+
+    @property
+    def splits(self) -> bool:
+        """Whether a block may have two ranges. At 8 bits one reaches far enough."""
+        return self.bits == 4 and not self.signed
 
 
 @dataclass(frozen=True)

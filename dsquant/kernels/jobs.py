@@ -117,6 +117,11 @@ class Variant(NamedTuple):
     master_bits: int = 16
     copy_dtype: torch.dtype | None = None
 
+    @property
+    def settles(self) -> bool:
+        """Whether the weight makes up for the first moment's rounding. 8 bits need no such help."""
+        return self.rule.can_settle and self.codecs[0].bits == 4
+
 
 class Backend(Protocol):
     """Every tensor that a backend is given is contiguous, not empty, and on one device."""

@@ -28,6 +28,7 @@ def mean_bits(moments: tuple[Moment, ...], bits: int) -> int:
 class Rule:
     name: str
     moments: tuple[Moment, ...]
+    can_settle: bool = False  # its step is the first moment over that moment's error scale
 
 
 @moved.keep_old_fields
@@ -55,24 +56,29 @@ class Scalars(NamedTuple):
     slow_error_weight: float = 0.0  # the slow average's share in its own error scale
     momentum: float = 0.0
     nesterov_step_size: float = 0.0  # multiplies the gradient itself
+    settling_step_size: float = 0.0  # lr * beta1 / (1 - beta1): a first moment's later steps
+    settling_limit: float = 0.0  # the most that settling adds to a step
 
 
 _ADAM_MOMENTS = (Moment("exp_avg", signed=True), Moment("exp_avg_sq", signed=False))
 
-ADAMW = Rule("adamw", _ADAM_MOMENTS)
-ADAM = Rule("adam", _ADAM_MOMENTS)
+ADAMW = Rule("adamw", _ADAM_MOMENTS, can_settle=True)
+ADAM = Rule("adam", _ADAM_MOMENTS, can_settle=True)
 # A running maximum would collect every upward rounding error, so the second moment stays float32.
 _AMSGRAD_MOMENTS = (
     _ADAM_MOMENTS[0],
     Moment("exp_avg_sq", signed=False, fewest_bits=32),
     Moment("max_exp_avg_sq", signed=False, fewest_bits=8),
 )
-ADAMW_AMSGRAD = Rule("adamw_amsgrad", _AMSGRAD_MOMENTS)
-ADAM_AMSGRAD = Rule("adam_amsgrad", _AMSGRAD_MOMENTS)
+ADAMW_AMSGRAD = Rule("adamw_amsgrad", _AMSGRAD_MOMENTS, can_settle=True)
+ADAM_AMSGRAD = Rule("adam_amsgrad", _AMSGRAD_MOMENTS, can_settle=True)
 # At 4 bits the slow average's rounding noise piles up over its 10,000-step memory.
-ADEMAMIX = Rule("ademamix", (*_ADAM_MOMENTS, Moment("exp_avg_slow", signed=True, fewest_bits=8)))
-LION = Rule("lion", (Moment("exp_avg", signed=True),))
-SGD = Rule("sgd", (Moment("momentum_buffer", signed=True),))
+_SLOW_AVERAGE = Moment("exp_avg_slow", signed=True, fewest_bits=8)
+ADEMAMIX = Rule("ademamix", (*_ADAM_MOMENTS, _SLOW_AVERAGE), can_settle=True)
+# At 4 bits Lion's moment is more noise than signal.
+LION = Rule("lion", (Moment("exp_avg", signed=True, fewest_bits=8),))
+# Nothing tells SGD an element's own scale, so at 4 bits a large one would kick its neighbours.
+SGD = Rule("sgd", (Moment("momentum_buffer", signed=True, fewest_bits=8),))
 # Muon's two passes, before and after it orthogonalizes. The first writes to a buffer, not a weight.
 MUON = Rule("muon", (Moment("momentum_buffer", signed=True),))
 DESCENT = Rule("descent", ())

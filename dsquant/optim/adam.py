@@ -16,6 +16,17 @@ from dsquant.optim.build.arguments import DEFAULT_BITS
 # Rounding the first moment may lengthen the next step by at most this many learning rates.
 # A tighter limit would bias large moments, whose levels are far apart.
 ROUNDING_TOLERANCE = {4: 0.5, 8: 0.25, 32: 0.0}
+# Making up for a 4-bit first moment's rounding moves a weight by at most this many learning rates.
+SETTLING_LIMIT = 2.0
+# Above 0.95 a step changes the first moment by too little for 4 bits. Schedules end a hair over it.
+_LARGEST_4_BIT_BETA1 = 0.9501
+
+
+def adam_moments(rule: rules.Rule, group: Mapping[str, Any]) -> tuple[rules.Moment, ...]:
+    """The rule's moments, as a group with these betas must keep them."""
+    if float(group.get("betas", [0])[0]) <= _LARGEST_4_BIT_BETA1:
+        return rule.moments
+    return rule.moments[0]._replace(fewest_bits=8), *rule.moments[1:]
 
 
 def adam_scalars(
@@ -23,16 +34,22 @@ def adam_scalars(
 ) -> rules.Scalars:
     """The coefficients of AdamW's step number `step`, counted from 1."""
     beta1, beta2 = settings.betas[:2]
+    bits = adam_moments(rules.ADAMW, vars(settings))[0].codec(settings.bits).bits
+    tolerance, later_steps = ROUNDING_TOLERANCE[bits], beta1 / (1 - beta1)
+    if bits == 4 and tolerance * later_steps > SETTLING_LIMIT:
+        tolerance = SETTLING_LIMIT / later_steps
     return rules.Scalars(
         grad_sign=settings.grad_sign,
         decay=1 - settings.lr * settings.weight_decay,
         eps=settings.eps,
         one_minus_beta1=1 - beta1,
         step_size=settings.lr / (1 - beta1**step),
-        first_tolerance=ROUNDING_TOLERANCE[settings.bits] * (1 - beta1**step),
+        first_tolerance=tolerance * (1 - beta1**step),
         beta2=beta2,
         one_minus_beta2=1 - beta2,
         inverse_root_bias=1 / math.sqrt(1 - beta2**step),
+        settling_step_size=settings.lr * later_steps,
+        settling_limit=settings.lr * SETTLING_LIMIT,
     )
 
 
@@ -108,7 +125,7 @@ class Adam(QuantizedOptimizer[AdamSettings]):
 
     @classmethod
     def moments_of(cls, group: Mapping[str, Any]) -> tuple[rules.Moment, ...]:
-        return (rules.ADAMW_AMSGRAD if group.get("amsgrad") else rules.ADAMW).moments
+        return adam_moments(rules.ADAMW_AMSGRAD if group.get("amsgrad") else rules.ADAMW, group)
 
     def _update_rule(self, settings: AdamSettings, step: int) -> tuple[rules.Rule, rules.Scalars]:
         scalars = adam_scalars(settings, step)

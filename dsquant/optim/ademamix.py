@@ -1,13 +1,15 @@
 """AdEMAMix (Pagliardini, Ablin and Grangier, 2024): AdamW plus a slow average of the gradient."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from dsquant.config import SMALLEST_QUANTIZED, AdEMAMixSettings
 from dsquant.kernels import rules
-from dsquant.optim.adam import adam_scalars
+from dsquant.optim.adam import adam_moments, adam_scalars
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
 
@@ -56,6 +58,10 @@ class AdEMAMix(QuantizedOptimizer[AdEMAMixSettings]):
         **compatibility: object,
     ) -> None:
         super().__init__(params, locals(), compatibility)
+
+    @classmethod
+    def moments_of(cls, group: Mapping[str, Any]) -> tuple[rules.Moment, ...]:
+        return adam_moments(rules.ADEMAMIX, group)
 
     def _update_rule(
         self, settings: AdEMAMixSettings, step: int

@@ -129,14 +129,14 @@ class QuantizedOptimizer(StateKeeper[Settings]):
         def for_step(step: int) -> tuple[Scalars, int]:
             return self._update_rule(settings, step)[1], noise.digest(settings.seed, step)
 
-        rule = self._update_rule(settings, 1)[0]
+        rule, moments = self._update_rule(settings, 1)[0], self.moments_of(vars(settings))
         backend = kernels.backend_for(local(params[0]).device)
-        key = id(params[0]), rule.name, settings.bits, settings.master_bits, backend
+        key = id(params[0]), rule.name, moments, settings.bits, settings.master_bits, backend
         cached = None if self.copy_back else self._launch_cache.get(key)
         if cached and cached.applies(params, grads, list(map(self.state.get, params))):
             return functools.partial(cached.run, for_step)
 
-        checks.check_rule(rule, self.moments_of(vars(settings)), type(self).__name__)
+        checks.check_rule(rule, moments, type(self).__name__)
         shards = [checks.checked_gradient(param, self.param_groups) for param in params]
         prepared = [self.job_for(*pair, settings) for pair in zip(params, shards, strict=True)]
         states, jobs = zip(*prepared, strict=True)

@@ -12,7 +12,7 @@ from dsquant.config import SMALLEST_QUANTIZED, MuonSettings
 from dsquant.errors import CheckpointError, ConfigError, UnsupportedError
 from dsquant.fsdp import whole_matrices
 from dsquant.kernels import rules
-from dsquant.optim.adam import adam_scalars
+from dsquant.optim.adam import adam_moments, adam_scalars
 from dsquant.optim.base import QuantizedOptimizer
 from dsquant.optim.build.arguments import DEFAULT_BITS
 from dsquant.optim.matrices import hidden, update
@@ -111,7 +111,9 @@ class Muon(QuantizedOptimizer[MuonSettings]):
 
     @classmethod
     def moments_of(cls, group: Mapping[str, Any]) -> tuple[rules.Moment, ...]:
-        return (rules.MUON if group.get("use_muon", True) else rules.ADAMW).moments
+        return (
+            rules.MUON.moments if group.get("use_muon", True) else adam_moments(rules.ADAMW, group)
+        )
 
     def add_param_group(self, param_group: State) -> None:
         """As in PyTorch, but a group that does not state "use_muon" may become two."""

@@ -12,7 +12,8 @@ import torch
 from dsquant.errors import CheckpointError
 from dsquant.formats.state import BLOCK_SIZES, Codec, Encoded, Layout
 
-VERSION = 1
+# Version 2 gave a meaning to scales that version 1 never wrote, so both are read alike.
+VERSION = 2
 _KEYS = {"version", "layout", "codes", "scales"}
 
 
@@ -37,10 +38,10 @@ def unpack(packed: Mapping[str, Any], name: str) -> Encoded:
             f"{name} has format version {version}, and this dsquant reads up to {VERSION}. "
             "Upgrade dsquant."
         )
-    if version != VERSION or packed.keys() != _KEYS:
+    if version not in range(1, VERSION + 1) or packed.keys() != _KEYS:
         raise CheckpointError(
             f"{name} is not a dsquant state: it has version {version!r} and the keys "
-            f"{sorted(map(str, packed))}, not version {VERSION} and {sorted(_KEYS)}"
+            f"{sorted(map(str, packed))}, not version 1 to {VERSION} and {sorted(_KEYS)}"
         )
     codec, layout = _parse_layout(packed["layout"], name)
     for key, shape, dtype in (

@@ -409,11 +409,11 @@ def load_what_does_not_fit(folder):
     model, optimizer = start("fsdp2")
     feed(model, optimizer, range(1))
     state = dcp_state(model, optimizer)
-    state["optimizer"]["state"]["experts"]["exp_avg"]["version"] = 2
+    state["optimizer"]["state"]["experts"]["exp_avg"]["version"] = 3
     dcp.save(state, checkpoint_id=folder)
-    with pytest.raises(DSQuantError, match="'experts' has format version 2.*load one again"):
+    with pytest.raises(DSQuantError, match="'experts' has format version 3.*load one again"):
         dcp_load(*start("fsdp2"), folder)
-    with pytest.raises(DSQuantError, match="'?experts.* has format version 2"):
+    with pytest.raises(DSQuantError, match="'?experts.* has format version 3"):
         dcp_load(*start("fsdp2", bits=4), folder)
     with pytest.raises(DSQuantError, match="this optimizer keeps .*exp_avg_slow"):
         dcp_load(*start("fsdp2", "AdEMAMix"), folder)

@@ -53,6 +53,10 @@ def assert_within_rounding(actual, expected):
         further_bits = group.get("master_bits", 16) - 16 if kind.bits == 16 else 0
         level = weight.abs().clamp(min=kind.tiny) * kind.eps / 2**further_bits
         slack = 2**-22 * weight.abs() + 10 * CLOSE * group["lr"]
+        if getattr(first := twin_state[expected.moments[0].name], "bits", 32) == 4:
+            # The weight makes up for this moment's rounding, and so follows where that tips.
+            ours = floats(state[expected.moments[0].name]).cpu()
+            level = level + 4 * group["lr"] * ~torch.isclose(ours, floats(first), 1e-3, 0)
         assert_between(master(param, state), weight, weight - level, weight + level, slack)
         for kind in expected.moments:
             moment = twin_state[kind.name]

@@ -42,6 +42,8 @@ def levels(codec, scales):
         ]
         return np.float32([*curve, np.nan, *(-level for level in curve[:0:-1])]) * scales[0]
     low, high = (int(bits) for bits in scales.view(np.int32))
+    if codec.bits == 4 and high - low > 21 << 23:
+        return np.float32([0, *scales[0] * 2.0 ** np.arange(12), *scales[1] / [4, 2, 1]])
     step = (high - low) // (2**codec.bits - 2) + 1
     points = [min(low + k * step, high) for k in range(2**codec.bits - 1)]
     return np.int32([0, *points]).view(np.float32)
@@ -81,6 +83,8 @@ def test_codes_are_the_nearest_documented_levels(device, codec, shape, block, se
         assert np.array_equal(decoded[where], table[codes])
         exact, choices = matrix[where].astype(np.float64), table[0 if codec.signed else 1 :]
         best = np.where(exact == 0, 0, np.nanmin(np.abs(exact[:, None] - choices), 1))
+        if not codec.signed and table[-3] > 4 * table[-4]:  # what lies between two ranges rises
+            best = np.where(exact > table[-1] / 2**10, np.maximum(best, table[-3] - exact), best)
         margin = 1e-5 * (np.abs(exact).max() if codec.signed else exact)
         assert (np.abs(decoded[where] - exact) <= best + margin).all()
         assert np.abs(decoded[where]).max() == pytest.approx(np.abs(exact).max(), rel=2e-7)
@@ -109,6 +113,47 @@ def test_a_positive_second_moment_never_decodes_to_zero(device, bits):
     decoded = QuantizedState.from_float(values, bits=bits, signed=False).dequantize()
     assert (decoded >= values / 4).all()
     assert (decoded > 0).all()
+
+
+def spiked(cols, seed, spikes):
+    """Rows of second moments within six octaves, but for some that are 2^24 to 2^60 times those."""
+    generator = torch.Generator().manual_seed(seed)
+    values = 2 ** (6 * torch.rand(24, cols, generator=generator) - 50)
+    height = 2 ** (36 * torch.rand(24, 1, generator=generator) + 30)
+    is_spike = torch.rand(24, cols, generator=generator).argsort() < spikes
+    return torch.where(is_spike, values * height, values), is_spike
+
+
+@settings(max_examples=6)
+@given(cols=st.sampled_from([16, 37, 104, 128]), seed=st.integers(0, 999), spikes=st.integers(1, 5))
+def test_spikes_leave_the_other_second_moments_within_an_octave(device, cols, seed, spikes):
+    values, is_spike = spiked(cols, seed, spikes)
+    state = QuantizedState.from_float(values.to(device), bits=4, signed=False)
+    ratio = state.dequantize().cpu() / values
+    assert ratio.min() > 0.66
+    assert ratio[~is_spike].max() < 1.34
+    assert ratio.max() < 16.1
+    for where, codes, table in each_block(state.encoded):
+        assert np.array_equal(state.dequantize().cpu().numpy()[where], table[codes])
+    assert same_bytes(state, state.clone().copy_(state.dequantize()))
+    with backend("reference"):
+        assert same_bytes(state, QuantizedState.from_float(values, bits=4, signed=False))
+
+
+def test_one_tiny_second_moment_does_not_raise_the_others(device):
+    values = torch.logspace(0, 9, 128, base=2)
+    values[0] = 2.0**-20
+    decoded = QuantizedState.from_float(values.to(device), bits=4, signed=False).dequantize()
+    assert (decoded.cpu() / values)[1:].max() < 1.6
+
+
+def test_stochastic_rounding_is_unbiased_beside_a_spike():
+    values, is_spike = (t[:1, None] for t in spiked(128, 0, 2))
+    evenly = (torch.arange(4096) * 2 + 1).mul(2**19).view(-1, 1, 1).expand(4096, 1, 128)
+    codec = Codec(4, signed=False)
+    codes, scales = reference.encode_unsigned(codec, values.expand(evenly.shape), evenly)
+    mean = reference.decode_unsigned(codec, codes, scales).mean(0, keepdim=True)
+    torch.testing.assert_close(mean[~is_spike], values[~is_spike], rtol=1e-3, atol=0)
 
 
 @each_codec

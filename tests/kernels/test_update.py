@@ -86,13 +86,18 @@ def compare_with_the_reference(*case, device):
         hostile_step(actual, case[5], step)
         with backend("reference"):
             hostile_step(expected, case[5], step)
-        with backend(""):
-            assert_within_rounding(actual, expected)
-        if device.type == "cpu":
-            assert_identical(snapshot(actual), snapshot(expected))
-        actual.load_state_dict(expected.state_dict())
-        for ours, theirs in zip(actual.state, expected.state, strict=True):
-            ours.data.copy_(theirs)
+        assert_same_step(actual, expected, device)
+
+
+def assert_same_step(actual, expected, device):
+    """Afterwards both are in the same state."""
+    with backend(""):
+        assert_within_rounding(actual, expected)
+    if device.type == "cpu":
+        assert_identical(snapshot(actual), snapshot(expected))
+    actual.load_state_dict(expected.state_dict())
+    for ours, theirs in zip(actual.state, expected.state, strict=True):
+        ours.data.copy_(theirs)
 
 
 @pytest.mark.sampled
@@ -120,6 +125,24 @@ def test_triton_agrees_at_the_tile_size_of_a_gpu(device, monkeypatch, bits, dtyp
     monkeypatch.undo()
     monkeypatch.setenv("DSQUANT_BACKEND", "triton")
     compare_with_the_reference(dsquant.AdamW, bits, dtype, 16, shapes, seed, device=device)
+
+
+@compiled
+@pytest.mark.parametrize("shape", [(40, 128), (41, 104), (260, 16), (113, 37)])
+def test_backends_agree_on_blocks_with_two_ranges(device, shape):
+    actual, expected = (
+        dsquant.AdamW(parameters(shape, device=where), bits=4) for where in (device, "cpu")
+    )
+    for step in range(3):
+        grad = torch.randn(shape) * torch.where(torch.rand(shape) < 0.03 * (step == 1), 1e5, 1)
+        for optimizer, name in ((actual, os.environ["DSQUANT_BACKEND"]), (expected, "reference")):
+            (param,) = optimizer.param_groups[0]["params"]
+            param.grad = grad.to(param)
+            with backend(name):
+                optimizer.step()
+        assert_same_step(actual, expected, device)
+    low, high = expected.state[param]["exp_avg_sq"].scales.unbind(-1)
+    assert 0.1 < (high > 2**21 * low).float().mean() < 1
 
 
 @pytest.mark.parametrize("bits", [8, 4, 32])

@@ -84,3 +84,62 @@ def test_averages_at_a_beta_of_0_9999_follow_a_gradient_that_changes(bits):
             [m[:, part].mean() for m in moments for part in (slice(1, 64), slice(64, 128))]
         )
     torch.testing.assert_close(*results, rtol=0.03, atol=0)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("spikes", [[1e6], [1e6, 3e5, 1e5], [1e12]])
+def test_at_4_bits_spikes_do_not_stall_their_block(spikes):
+    def gradients():
+        for step in range(1000):
+            grad = torch.randn(32, 128) + 0.3
+            if step == 50:
+                grad[:, : len(spikes)] = torch.tensor(spikes)
+            yield grad
+
+    ours, exact = (updates(dsquant.AdamW, b, (32, 128), gradients)[0] for b in (4, 32))
+    ours, exact = (steps[500:].view(-1, 32, 128).mean((0, 1)) for steps in (ours, exact))
+    assert ours[3:].mean() / exact[3:].mean() == pytest.approx(1, abs=0.25)
+    assert ours[: len(spikes)].abs().max() < 0.01 * exact[3:].abs().min()
+
+
+@pytest.mark.parametrize("beta1", [0.9, 0.95])
+@pytest.mark.parametrize("cls", [dsquant.AdamW, dsquant.AdEMAMix])
+def test_at_4_bits_small_elements_travel_as_far_as_in_float32(cls, beta1):
+    """Beside a column of a hundred times their size, which rounds their first moments to zero."""
+
+    def gradients():
+        for _ in range(300):
+            yield (torch.randn(32, 128) + 0.3) * torch.tensor([100] + [1] * 127)
+
+    settings = {"betas": (beta1, 0.999, 0.9999)[: 2 + (cls is dsquant.AdEMAMix)]}
+    ours, exact = (updates(cls, b, (32, 128), gradients, **settings)[0].sum(0) for b in (4, 32))
+    assert slope(ours, exact) == pytest.approx(1, abs=0.1)
+    assert (ours - exact).norm() < 0.3 * exact.norm()
+
+
+def test_at_4_bits_a_beta1_of_0_99_takes_steps_of_float32s_length():
+    scale = torch.randn(32, 128).exp()
+
+    def gradients():
+        for _ in range(600):
+            yield torch.randn(32, 128) * scale
+
+    ours, exact = (
+        updates(dsquant.AdamW, bits, (32, 128), gradients, betas=(0.99, 0.999))[0][300:].norm()
+        for bits in (4, 32)
+    )
+    assert 0.9 < ours / exact < 1.35
+
+
+def test_at_4_bits_a_large_element_does_not_kick_sgds_others():
+    scale = torch.tensor([1e3] + [1.0] * 127)
+
+    def gradients():
+        for _ in range(200):
+            yield (torch.randn(32, 128) + 0.3) * scale
+
+    ours, exact = (
+        updates(dsquant.SGD, bits, (32, 128), gradients)[0].view(-1, 128)[:, 1:].abs().max()
+        for bits in (4, 32)
+    )
+    assert ours < 1.5 * exact

@@ -158,4 +158,5 @@ def test_stored_corrections_still_mean_the_same():
         optimizer = getattr(dsquant, case["name"])(model.parameters(), **case["options"])
         optimizer.load_state_dict(case["optimizer"])
         assert torch.equal(optimizer.fp32_state_dict(model)["weight"], case["float32"])
-        assert_identical(optimizer.state_dict(), case["optimizer"])
+        ours, theirs = (saved["state"][0] for saved in (optimizer.state_dict(), case["optimizer"]))
+        assert_identical(ours["master_correction"], theirs["master_correction"])

@@ -155,7 +155,8 @@ def test_the_dsquant_block_counts_and_is_checked(tmp_path):
     assert locked("AdamW") == locked("AdamW", 0) == locked("AdamW", "1e8") == 12 + 2 * 32.5 / 8
     assert locked("AdamW", dsquant={"optimizer": {}}) == locked("DSQuantAdamW") == 4 + 2 * 8.5 / 8
     four_bits = {"optimizer": {"bits": 4}}
-    assert locked("Lion", dsquant=four_bits) == locked("DSQuantLion", dsquant=four_bits) == 4.5625
+    assert locked("Lion", dsquant=four_bits) == locked("DSQuantLion", dsquant=four_bits) == 5.0625
+    assert locked("AdamW", dsquant=four_bits) == 4 + 2 * 4.5 / 8
     for block, message in [
         ({"optimizer": {"bits": 5}}, "bits=5"),
         ({"weights": {"format": "int5"}}, "int5"),

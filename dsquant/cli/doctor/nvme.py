@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import psutil
 import pydantic
 
-from dsquant import config
+from dsquant import config, optim
 from dsquant.cli.doctor.findings import Finding, Status
 from dsquant.errors import ConfigError
 from dsquant.kernels import rules
@@ -112,10 +112,12 @@ def _state(values: _Config, path: Path) -> tuple[int, ...]:
     if request is None:
         return 2, 32, 12  # the master and the gradient, which is held twice as it is read
     settings = values.optimizer.get("params")
-    if isinstance(settings, dict) and settings.get("amsgrad"):
-        moments = rules.ADAMW_AMSGRAD.moments
-        return len(moments), rules.mean_bits(moments, request.bits)
-    return 1 if str(name).lower() in ("lion", "sgd") else 2, request.bits
+    kind = {"lion": optim.Lion, "sgd": optim.SGD}.get(str(name).lower(), optim.Adam)
+    group = dict(settings) if isinstance(settings, dict) else {}
+    if not isinstance(group.get("betas"), list):  # "auto"
+        group.pop("betas", None)
+    moments = kind.moments_of(group)
+    return len(moments), rules.mean_bits(moments, request.bits)
 
 
 def libaio(needs: Needs) -> Finding:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from dsquant.checkpoint import dcp_files, torch_files
 from dsquant.cli import ranks
 from dsquant.errors import CheckpointError, DSQuantError
+
+_MOMENT = re.compile(r"(optimizer\.state\..+\.(?:\w*exp_avg\w*|momentum_buffer))(?:\.|$)")
 
 
 def trainable(model: torch.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
@@ -64,7 +67,7 @@ def load(
         if f"optimizer.state.{name}.step" in metadata.state_dict_metadata
     }
     state: dict[str, Any] = {"model": weights, "optimizer": moments, "counters": dict(counters)}
-    _require_same_entries(state, metadata, folder)
+    ranks.on_every_rank(lambda: _require_same_entries(state, metadata, folder))
     with _named_failures(f"cannot load {folder}"):
         dcp.load(state, storage_reader=_Reader(folder, metadata), planner=_Planner())
     set_state_dict(
@@ -120,10 +123,10 @@ class _Planner(dcp.DefaultLoadPlanner):
 
 def _require_same_entries(state: dict[str, Any], metadata: dcp.Metadata, folder: Path) -> None:
     """DCP would silently skip entries that the checkpoint has and `state` lacks."""
-    planner = dcp.DefaultLoadPlanner()
+    # Flattening would leave out a tensor of which this rank has no rows.
+    planner = dcp.DefaultLoadPlanner(flatten_sharded_tensors=False)
     planner.set_up_planner(state, metadata)
-    ours = {key: _shape(value) for key, value in planner.state_dict.items()}
-    saved = {key: _shape(entry) for key, entry in metadata.state_dict_metadata.items()}
+    ours, saved = _described(planner.state_dict), _described(metadata.state_dict_metadata)
     for key in sorted(ours.keys() | saved.keys()):
         if ours.get(key) != saved.get(key):
             raise CheckpointError(
@@ -131,6 +134,13 @@ def _require_same_entries(state: dict[str, Any], metadata: dcp.Metadata, folder:
                 "in this run. Restore the strategy, use_orig_params and optimizer that saved it, "
                 "or run `dsquant convert`."
             )
+
+
+def _described(entries: dict[str, Any]) -> dict[str, str]:
+    """A moment counts as one entry, whatever its form: loading converts it and checks its shape."""
+    moments = {key: _MOMENT.match(key) for key in entries}
+    others = {key: _shape(entries[key]) for key, moment in moments.items() if not moment}
+    return others | {moment[1]: "present" for moment in moments.values() if moment}
 
 
 def _shape(entry: Any) -> str:

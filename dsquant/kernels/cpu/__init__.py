@@ -25,6 +25,7 @@ _PRELUDE = f"""
 constexpr int kLargestBlock = {state.LARGEST_BLOCK};
 constexpr float kSmallestSignedScale = {state.SMALLEST_SIGNED_SCALE.hex()};
 constexpr float kSmallestUnsigned = {state.SMALLEST_UNSIGNED.hex()};
+constexpr int kLowerOctaves = {state.LOWER_OCTAVES}, kUpperOctaves = {state.UPPER_OCTAVES};
 constexpr uint32_t kIndexMultiplier = {noise.INDEX_MULTIPLIER};
 constexpr uint32_t kSeedMultiplier = {noise.SEED_MULTIPLIER};
 constexpr uint32_t kStreamMultipliers[] = {{{", ".join(map(str, noise.STREAM_MULTIPLIERS))}}};
@@ -39,7 +40,7 @@ def _codec_type(codec: Codec) -> str:
         return "Plain"
     if codec.signed:
         return f"Signed<{codec.bits}, {codec.mantissa_bits}>"
-    return f"Unsigned<{codec.bits}, {codec.octaves}>"
+    return f"Unsigned<{codec.bits}, {codec.octaves}, {int(codec.splits)}>"
 
 
 @functools.cache
@@ -61,6 +62,7 @@ def update_library(variant: Variant) -> ctypes.CDLL:
         f"using Copy = {str(variant.copy_dtype or 'void').removeprefix('torch.')};\n"
         f"using Codecs = std::tuple<{', '.join(map(_codec_type, variant.codecs))}>;\n"
         f"constexpr int kBlock = {variant.block_size};\n"
+        f"constexpr bool kSettles = {int(variant.settles)};\n"
         f"#define RULE {variant.rule.name}\n"
         '#include "update.cpp"\n'
     )

@@ -23,6 +23,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif LANES == 8 && __FMA__
   return _mm256_fmadd_ps(a, b, c);
+#elif USE_NEON
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -70,14 +72,36 @@ struct Packed {
   INLINE const uint8_t* address(int64_t row, int64_t col) const { return codes + (row * cols + col) * kBits / 8; }
 };
 
-#if (USE_AVX2 || USE_AVX512) && HALF_INPUTS
+#if (USE_AVX2 || USE_AVX512 || USE_NEON) && HALF_INPUTS
 typedef uint16_t Halves __attribute__((vector_size(sizeof(Words))));
 
-INLINE Ints multiply_pairs(Halves codes, Ints inputs) {
-#if USE_AVX512
-  return (Ints)_mm512_madd_epi16((__m512i)codes, (__m512i)inputs);
+// For each word, the sum of the products of its two halves.
+struct PairSums {
+#if USE_NEON
+  Ints low{}, high{};
+  INLINE void add(Halves codes, Ints inputs) {
+    low = vmlal_s16(low, vget_low_s16((int16x8_t)codes), vget_low_s16((int16x8_t)inputs));
+    high = vmlal_high_s16(high, (int16x8_t)codes, (int16x8_t)inputs);
+  }
+  INLINE Ints total() const { return vpaddq_s32(low, high); }
 #else
-  return (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)inputs);
+  Ints sums{};
+  INLINE void add(Halves codes, Ints inputs) {
+#if USE_AVX512
+    sums += (Ints)_mm512_madd_epi16((__m512i)codes, (__m512i)inputs);
+#else
+    sums += (Ints)_mm256_madd_epi16((__m256i)codes, (__m256i)inputs);
+#endif
+  }
+  INLINE Ints total() const { return sums; }
+#endif
+};
+
+INLINE int32_t nearest(float value) {
+#if USE_NEON
+  return vcvtns_s32_f32(value);
+#else
+  return _mm_cvtss_si32(_mm_set_ss(value));
 #endif
 }
 
@@ -93,7 +117,7 @@ struct Inputs {
     for (int code = 0; code < kPerWord; ++code) largest = greater(largest, to_bits(inputs[code]) & kMagnitude);
     const float inverse = 32767 / to_float(largest);
     for (int code = 0; code < kPerWord; ++code) {
-      const int16_t level = _mm_cvtss_si32(_mm_set_ss(inputs[code] * inverse));
+      const int16_t level = nearest(inputs[code] * inverse);
       pairs[first_bit(code) % 16 / kBits][lane] |= uint32_t(uint16_t(level)) << (first_bit(code) & 16);
       sum += level;
     }
@@ -102,14 +126,14 @@ struct Inputs {
   }
 
   INLINE Floats dot(Words words) const {
-    Ints sum{};
+    PairSums sums;
 #pragma GCC unroll 4
     for (int pair = 0; pair < kPerWord / 2; ++pair) {
       Halves codes = (Halves)words >> pair * kBits;
       if (pair < kPerWord / 2 - 1) codes &= (1 << kBits) - 1;
-      sum += multiply_pairs(codes, pairs[pair]);
+      sums.add(codes, pairs[pair]);
     }
-    return __builtin_convertvector(sum, Floats) * units;
+    return __builtin_convertvector(sums.total(), Floats) * units;
   }
 };
 #else

@@ -12,7 +12,7 @@ struct Master {
   static constexpr int32_t kRebias = float16::kRebias;
   static constexpr int32_t kFirstNormal = 0x0400 << 16, kHalfInfinity = 0x7C00 << 16;
 
-  static INLINE Floats read(const Stored* weights, const uint8_t* corrections, int i) {
+  static INLINE Floats read(const Stored* weights, const uint8_t* corrections, size_t i) {
     if constexpr (MasterBits == 16) {
       return Float::read(weights + i);
     } else {
@@ -29,7 +29,7 @@ struct Master {
     }
   }
 
-  static INLINE void write(Stored* weights, uint8_t* corrections, int i, Floats values,
+  static INLINE void write(Stored* weights, uint8_t* corrections, size_t i, Floats values,
                            Words random) {
     if constexpr (MasterBits == 16) {
       Float::write(weights + i, values, random);

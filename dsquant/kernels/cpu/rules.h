@@ -13,6 +13,13 @@ struct Elements {
 
 INLINE Floats magnitude(Floats values) { return to_float(magnitude_bits(values)); }
 
+// `stored` is the first moment's magnitude after its rounding.
+INLINE void settle(const Scalars& s, Elements& e, Floats stored) {
+  const Floats lost = (magnitude(e.moments[0]) - stored) * s.settling_step_size / e.error_scales[0];
+  const Floats paid = lesser(lost, Floats{} + s.settling_limit);
+  e.weight -= to_float(to_bits(paid) ^ (to_bits(e.moments[0]) & ~kMagnitude));
+}
+
 struct adamw {
   template <bool Careful>
   static INLINE void advance(const Scalars& s, Elements& e) {

@@ -3,6 +3,7 @@
 #pragma once
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -18,8 +19,11 @@
 
 #define USE_AVX2 (LANES == 8 && __AVX2__)
 #define USE_AVX512 (LANES == 16 && __AVX512BW__)
+#define USE_NEON (LANES == 4 && __aarch64__)
 #if USE_AVX2 || USE_AVX512
 #include <immintrin.h>
+#elif USE_NEON
+#include <arm_neon.h>
 #endif
 
 constexpr int kLanes = LANES;
@@ -75,11 +79,42 @@ INLINE uint32_t largest_lane(Words words) {
   half = _mm_max_epu32(half, _mm256_castsi256_si128((__m256i)words));
   half = _mm_max_epu32(half, _mm_shuffle_epi32(half, 0x4E));
   return _mm_cvtsi128_si32(_mm_max_epu32(half, _mm_shuffle_epi32(half, 0xB1)));
+#elif USE_NEON
+  return vmaxvq_u32(words);
 #else
   uint32_t largest = 0;
   for (int lane = 0; lane < kLanes; ++lane) largest = greater(largest, words[lane]);
   return largest;
 #endif
+}
+
+template <int... Lanes>
+INLINE Words shuffle(Words a, Words b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Lanes...);
+#else
+  return __builtin_shuffle(a, b, Ints{Lanes...});
+#endif
+}
+
+// Lanes without `Bit` compare two of a's, and the others two of b's.
+template <bool Largest, int Bit, int... L>
+INLINE Words fold(Words a, Words b, std::integer_sequence<int, L...>) {
+  const Words first = shuffle<(L & Bit ? kLanes + L - Bit : L)...>(a, b);
+  const Words second = shuffle<(L & Bit ? kLanes + L : L + Bit)...>(a, b);
+  return Largest ? greater(first, second) : lesser(first, second);
+}
+
+// Lane k is the largest or the smallest lane of vectors[k].
+template <bool Largest, int Count = kLanes>
+INLINE Words extreme_of_each(const Words* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    const Words a = extreme_of_each<Largest, Count / 2>(vectors);
+    const Words b = extreme_of_each<Largest, Count / 2>(vectors + Count / 2);
+    return fold<Largest, Count / 2>(a, b, std::make_integer_sequence<int, kLanes>());
+  }
 }
 
 INLINE Floats square_root(Floats values) {
@@ -133,6 +168,12 @@ INLINE Ints widen(const void* address) {
   }
   const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(address));
   return (Ints)(T(-1) < 0 ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#elif USE_NEON
+  if constexpr (sizeof(T) == 2)
+    return T(-1) < 0 ? (Ints)vmovl_s16(load<int16x4_t>(address)) : (Ints)vmovl_u16(load<uint16x4_t>(address));
+  const uint32x2_t bytes = {load<uint32_t>(address), 0};
+  return T(-1) < 0 ? (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)bytes)))
+                   : (Ints)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)bytes)));
 #else
   return __builtin_convertvector(load<typename VectorOf<T>::Type>(address), Ints);
 #endif
@@ -156,6 +197,8 @@ INLINE void store_low_bytes(uint8_t* address, Ints values) {
   const __m256i fours = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0C080400));
   const __m128i eight = _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
   _mm_storel_epi64(reinterpret_cast<__m128i*>(address), eight);
+#elif USE_NEON
+  store(address, ((Words)vqtbl1q_u8((uint8x16_t)values, (uint8x16_t)all_lanes(0x0C080400)))[0]);
 #else
   store(address, __builtin_convertvector(values, VectorOf<uint8_t>::Type));
 #endif
@@ -163,14 +206,18 @@ INLINE void store_low_bytes(uint8_t* address, Ints values) {
 
 // The codes of elements `i` onward. At 4 bits an even element is the low half of its byte.
 template <int Bits, bool IsSigned>
-INLINE Ints load_codes(const uint8_t* codes, int i) {
+INLINE Ints load_codes(const uint8_t* codes, size_t i) {
   if constexpr (Bits == 8) {
     return IsSigned ? widen<int8_t>(codes + i) : widen<uint8_t>(codes + i);
   } else {
+#if USE_NEON
+    const Words spread = (Words)vdupq_n_u16(load<uint16_t>(codes + i / 2));
+#else
     uint32_t eights[2] = {};
     std::memcpy(eights, codes + i / 2, kLanes / 2);
     const Words first = Words{} + eights[0];
     const Words spread = kLanes <= 8 ? first : lane_numbers() < 8 ? first : Words{} + eights[1];
+#endif
     const Words raised = spread << (28 - lane_numbers() % 8 * 4);
     return IsSigned ? (Ints)raised >> 28 : (Ints)(raised >> 28);
   }
@@ -197,6 +244,12 @@ INLINE void store_codes(uint8_t* codes, int i, const Ints* run) {
   const __m256i pairs = _mm256_maddubs_epi16(bytes & _mm256_set1_epi8(15), _mm256_set1_epi16(0x1001));
   store(codes + i / 2,
         _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
+#elif USE_NEON
+  const uint16x8_t first = vuzp1q_u16((uint16x8_t)run[0], (uint16x8_t)run[1]);
+  const uint16x8_t second = vuzp1q_u16((uint16x8_t)run[2], (uint16x8_t)run[3]);
+  const uint16x8_t pairs = (uint16x8_t)vuzp1q_u8((uint8x16_t)first, (uint8x16_t)second);
+  if constexpr (Bits == 8) return store(codes + i, pairs);
+  store(codes + i / 2, vsli_n_u8(vmovn_u16(pairs), vshrn_n_u16(pairs, 8), 4));
 #else
   uint8_t bytes[kRun];
   for (int v = 0; v < kPack; ++v)

@@ -1,13 +1,13 @@
-// The fused update of many tensors. The build defines `Weight`, `Grad`, `Codecs`, `kBlock`, `RULE`
-// and `Copy`, the type of the weight's 16-bit copy or void.
+// The fused update of many tensors. The build defines `Weight`, `Grad`, `Codecs`, `kBlock`, `RULE`,
+// `kSettles` and `Copy`, the type of the weight's 16-bit copy or void.
 //
-// Each block takes two loops, because its new scales depend on all its new moments. Between them
-// the moments stay in the L1 cache, so memory is read and written once. The next block's first loop
-// runs in between, which hides the latency of the divisions that make the scales.
+// A block's new scales depend on all its new moments, so the work takes several loops. Between them
+// a batch of blocks stays in the L1 cache, and memory is read and written once. Each loop is short
+// enough for its constants to stay in registers, and for its turns to overlap.
 #include "blocks.h"
 #include "rules.h"
 
-constexpr int kMoments = std::tuple_size_v<Codecs>, kVectors = kBlock / kLanes;
+constexpr int kMoments = std::tuple_size_v<Codecs>, kBatch = 1024, kVectors = kBatch / kLanes;
 
 template <size_t K>
 using CodecOf = std::tuple_element_t<K, Codecs>;
@@ -28,25 +28,25 @@ struct Job {
   Pointers data;
 };
 
-INLINE Words noise(Words counters, int stream) {
-  return (counters ^ (counters >> 15)) * kStreamMultipliers[stream];
-}
-
-// A block between its two loops. `count` is a whole number of vectors.
-struct Pending {
+// Consecutive blocks, each padded to whole vectors.
+struct Batch {
   Floats moments[kMoments][kVectors], carries[kVectors];
+  Ints codes[kMoments][kVectors];
   Codecs codecs;
   Pointers data;
-  int count;
-  uint32_t counter;
+  int blocks, starts[kMostBlocks + 1], counts[kMostBlocks];
+  uint32_t counters[kMostBlocks];  // the noise's, for each block's first element
+
+  INLINE Words counters_of(int b) const { return counters_from(counters[b]); }
 };
 
-INLINE void prefetch(const void* block, int i, int bits) {
+INLINE void prefetch(const void* batch, size_t i, int bits) {
   constexpr size_t kAhead = 1024;  // elements
-  if (bits) __builtin_prefetch(static_cast<const char*>(block) + (kAhead + i) * bits / 8);
+  const size_t offset = bits == 4 ? (kAhead + i) / 2 : (kAhead + i) * (bits / 8);
+  if (bits) __builtin_prefetch(static_cast<const char*>(batch) + offset);
 }
 
-INLINE Elements read_inputs(const Scalars& s, const Pointers& data, int i) {
+INLINE Elements read_inputs(const Scalars& s, const Pointers& data, size_t i) {
   Elements e = {};
   e.weight = Weight::read(data.weight, data.correction, i);
   e.grad = Grad::read(data.grad + i) * s.grad_sign;
@@ -54,146 +54,210 @@ INLINE Elements read_inputs(const Scalars& s, const Pointers& data, int i) {
 }
 
 // The fast path does not handle zero, tiny and non-finite gradients. It needs an unsigned moment,
-// whose range shows afterwards whether the block had any and must be done again.
+// whose range shows afterwards whether the batch had any and must be done again.
 template <size_t... K>
 constexpr bool has_fast_path(std::index_sequence<K...>) {
   return ((CodecOf<K>::kScales == 2) || ...);
 }
 
-// The first loop. Writes only `block` and the scales. If the fast path (not `Careful`) does not fit
-// the block, it returns false and leaves the scales as they were.
+// Updates the moments and chooses their scales, and writes only to `batch`. Returns false if the
+// fast path (not `Careful`) does not fit.
 template <bool Careful, size_t... K>
-INLINE bool advance(const Scalars& s, Pending& block, std::index_sequence<K...>) {
-  const Pointers data = block.data;  // local copies, so that stores cannot alias them
-  const int count = block.count;
-  Codecs codecs;
-  std::tuple<typename CodecOf<K>::template Range<Careful>...> ranges;
-  (std::get<K>(codecs).read_scales(data.moments[K].scales), ...);
-  for (int i = 0, v = 0; i < count; i += kLanes, ++v) {
-    prefetch(data.weight, i, 8 * sizeof *data.weight);  // `finish` prefetches the gradient
-    Elements e = read_inputs(s, data, i);
-    ((e.moments[K] = std::get<K>(codecs).decode(data.moments[K].codes, i)), ...);
-    RULE::advance<Careful>(s, e);
-    if constexpr (Careful) {
-      const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
-      e.carry = to_float(to_bits(e.carry) | (magnitude_bits(e.grad) >= kInfinity));
-      ((e.moments[K] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
-    }
-    block.carries[v] = e.carry;
-    ((block.moments[K][v] = e.moments[K]), ...);
-    (std::get<K>(ranges).observe(e.moments[K]), ...);
+static bool advance(const Scalars& scalars, Batch& __restrict batch, std::index_sequence<K...>) {
+  const Scalars s = scalars;  // local copies, so that stores cannot alias them
+  const Pointers data = batch.data;
+  size_t i = 0, v = 0;
+  for (int b = 0; b < batch.blocks; ++b) {
+    const std::tuple<typename CodecOf<K>::Decoder...> decoders{data.moments[K].scales +
+                                                               b * CodecOf<K>::kScales...};
+    if (!Careful && !(std::get<K>(decoders).is_ordinary() && ...)) return false;
+    std::tuple<typename CodecOf<K>::template Range<Careful>...> ranges;
+    const size_t end = batch.starts[b + 1];
+    do {
+      prefetch(data.weight, i, 8 * sizeof *data.weight);
+      Elements e = read_inputs(s, data, i);
+      ((e.moments[K] = std::get<K>(decoders).template decode<Careful>(data.moments[K].codes, i)),
+       ...);
+      RULE::advance<Careful>(s, e);
+      if constexpr (Careful) {
+        const Ints bad = magnitude_bits(e.grad) > to_bits(0x1p64f) - 1;  // its square is not finite
+        e.carry = to_float(to_bits(e.carry) | (magnitude_bits(e.grad) >= kInfinity));
+        ((e.moments[K] = to_float(to_bits(e.moments[K]) & ~bad)), ...);
+      }
+      batch.carries[v] = e.carry;
+      ((batch.moments[K][v] = e.moments[K]), ...);
+      (std::get<K>(ranges).observe(e.moments[K]), ...);
+    } while (++v, (i += kLanes) < end);
+    (std::get<K>(batch.codecs).add(b, std::get<K>(ranges)), ...);
   }
-  (std::get<K>(ranges).reduce(), ...);
-  if (!Careful && !(std::get<K>(ranges).is_ordinary() && ...)) return false;
   const float tolerances[] = {s.first_tolerance, s.second_tolerance, s.third_tolerance};
-  (std::get<K>(block.codecs)
-       .write_scales(std::get<K>(ranges), data.moments[K].scales, tolerances[K]),
-   ...);
-  return true;
+  return (std::get<K>(batch.codecs).template choose_scales<Careful>(batch.blocks, tolerances[K]) &&
+          ...);
 }
 
-// The second loop: writes the weights and the codes.
+// Unsigned codes need no error scale, and have a loop of their own in `write_moment`.
+template <size_t K>
+INLINE void encode_unless_unsigned(const Scalars& s, Elements& e,
+                                   const typename CodecOf<K>::Encoder& encoder, Words counters,
+                                   Ints& codes) {
+  if constexpr (CodecOf<K>::kScales != 2) {
+    const Words random = noise(counters, K + 1);
+    codes = encoder.encode(e.moments[K], e.error_scales[K], random);
+    if constexpr (kSettles && K == 0)
+      settle(s, e, encoder.stored(e.moments[K], e.error_scales[K], random));
+  }
+}
+
+// Writes the weights, and encodes the moments that need the rule's error scales.
 template <size_t... K>
-INLINE void finish(const Scalars& s, const Pending& block, std::index_sequence<K...>) {
-  const Pointers data = block.data;
-  const Codecs codecs = block.codecs;
-  const int count = block.count;
-  Words counters = block.counter + lane_numbers() * kIndexMultiplier;
-  Ints codes[kMoments][kVectors];
-  int v = 0;
-  for (int i = 0; i < count; i += kLanes, ++v, counters += kLanes * kIndexMultiplier) {
-    prefetch(data.grad, i, 8 * sizeof *data.grad);
-    Elements e = read_inputs(s, data, i);
-    e.carry = block.carries[v];
-    ((e.moments[K] = block.moments[K][v]), ...);
-    RULE::apply(s, e);
-    Weight::write(data.weight, data.correction, i, e.weight, noise(counters, 0));
-    ((codes[K][v] =
-          std::get<K>(codecs).encode(e.moments[K], e.error_scales[K], noise(counters, K + 1))),
-     ...);
+static void apply(const Scalars& scalars, Batch& __restrict batch, std::index_sequence<K...>) {
+  const Scalars s = scalars;
+  const Pointers data = batch.data;
+  size_t i = 0, v = 0;
+  for (int b = 0; b < batch.blocks; ++b) {
+    const std::tuple encoders{std::get<K>(batch.codecs).encoder(b)...};
+    Words counters = batch.counters_of(b);
+    const size_t end = batch.starts[b + 1];
+    do {
+      prefetch(data.grad, i, 8 * sizeof *data.grad);
+      Elements e = read_inputs(s, data, i);
+      e.carry = batch.carries[v];
+      ((e.moments[K] = batch.moments[K][v]), ...);
+      RULE::apply(s, e);
+      (encode_unless_unsigned<K>(s, e, std::get<K>(encoders), counters, batch.codes[K][v]), ...);
+      prefetch(data.correction, i, Weight::kCorrectionBits);
+      Weight::write(data.weight, data.correction, i, e.weight, noise(counters, 0));
+      counters += kLanes * kIndexMultiplier;
+    } while (++v, (i += kLanes) < end);
   }
-
-  int i = 0;
-  for (; i + kRun <= count; i += kRun) {
-    prefetch(data.correction, i, Weight::kCorrectionBits);
-    (prefetch(data.moments[K].codes, i, CodecOf<K>::kBits), ...);
-    (CodecOf<K>::write_run(data.moments[K].codes, i, codes[K] + i / kLanes), ...);
-  }
-  if (i < count)
-    (write_part_of_run<CodecOf<K>>(data.moments[K].codes, i, codes[K] + i / kLanes, count - i),
-     ...);
 }
 
-// `weights` are a finished block's, still in the first-level cache and padded to whole vectors.
+template <size_t K>
+static void write_moment(Batch& __restrict batch) {
+  auto& codec = std::get<K>(batch.codecs);
+  const auto target = batch.data.moments[K];
+  for (size_t b = 0, v = 0; b < batch.blocks; ++b) {
+    if constexpr (CodecOf<K>::kScales == 2) {
+      const auto encoder = codec.encoder(b);
+      const size_t first = v, end = batch.starts[b + 1] / unsigned(kLanes);
+      Words counters = batch.counters_of(b);
+      do {
+        batch.codes[K][v] = encoder.encode(batch.moments[K][v], Floats{}, noise(counters, K + 1));
+        counters += kLanes * kIndexMultiplier;
+      } while (++v < end);
+      codec.revise(b, batch.moments[K] + first, end - first, batch.counters[b], K + 1,
+                   batch.codes[K] + first);
+    }
+    codec.write_scales(b, target.scales);
+  }
+  const int count = batch.starts[batch.blocks];
+  for (int i = 0; i < count; i += 512 / CodecOf<K>::kBits)
+    prefetch(target.codes, i, CodecOf<K>::kBits);
+  write_codes<CodecOf<K>>(target.codes, batch.codes[K], count);
+}
+
+template <size_t... K>
+INLINE void update_batch(const Scalars& s, Batch& batch, bool padded,
+                         std::index_sequence<K...> moments) {
+  const bool fast = has_fast_path(moments) && !padded;
+  if (!fast || !advance<false>(s, batch, moments)) advance<true>(s, batch, moments);
+  apply(s, batch, moments);
+  (write_moment<K>(batch), ...);
+}
+
+// A batch's elements with zeros after each block, which change no scale.
+template <int Bits>
+struct Staged {
+  alignas(64) uint8_t bytes[kBatch * Bits / 8 + 1];
+
+  template <class T>
+  INLINE T* fill(T* source, const Batch& batch) {
+    std::memset(bytes, 0, batch.starts[batch.blocks] * Bits / 8);
+    each_block(batch, [&](int ours, int theirs, int size) {
+      std::memcpy(bytes + ours, reinterpret_cast<const uint8_t*>(source) + theirs, size);
+    });
+    return reinterpret_cast<T*>(bytes);
+  }
+
+  INLINE void drain(void* target, const Batch& batch) const {
+    each_block(batch, [&](int ours, int theirs, int size) {
+      std::memcpy(static_cast<uint8_t*>(target) + theirs, bytes + ours, size);
+    });
+  }
+
+  template <class Copy>
+  static INLINE void each_block(const Batch& batch, Copy copy) {
+    for (int b = 0, offset = 0; Bits && b < batch.blocks; ++b) {
+      const int size = (batch.counts[b] * Bits + 7) / 8;
+      copy(batch.starts[b] * Bits / 8, offset, size);
+      offset += size;
+    }
+  }
+};
+
+template <size_t... K>
+static void update_padded(const Scalars& s, Batch& batch, std::index_sequence<K...> moments) {
+  const Pointers data = batch.data;
+  Staged<8 * sizeof *data.weight> weight;
+  Staged<8 * sizeof *data.grad> grad;
+  Staged<Weight::kCorrectionBits> correction;
+  std::tuple<Staged<CodecOf<K>::kBits>...> codes;
+  batch.data = {weight.fill(data.weight, batch),
+                grad.fill(data.grad, batch),
+                correction.fill(data.correction, batch),
+                {{std::get<K>(codes).fill(data.moments[K].codes, batch), data.moments[K].scales}...}};
+  update_batch(s, batch, true, moments);
+  weight.drain(data.weight, batch);
+  correction.drain(data.correction, batch);
+  (std::get<K>(codes).drain(data.moments[K].codes, batch), ...);
+}
+
+// `weights` have just been written, and so are still in the first-level cache.
 template <class Half, class Stored>
-INLINE void write_copy(const Stored* weights, uint16_t* copy, const Block& at) {
+INLINE void write_copy(const Stored* weights, uint16_t* copy, int count) {
   if constexpr (!std::is_void_v<Half>) {
     static_assert(std::is_same_v<Stored, float>, "only a float32 weight has a 16-bit copy");
-    copy += at.element;
     int i = 0;
-    for (; i + kLanes <= at.count; i += kLanes) {
+    for (; i + kLanes <= count; i += kLanes) {
       prefetch(copy, i, 16);
       Half::write_nearest(copy + i, load<Floats>(weights + i));
     }
-    if (i < at.count) {
+    if (i < count) {
+      Floats last = {};
       uint16_t rest[kLanes];
-      Half::write_nearest(rest, load<Floats>(weights + i));
-      std::memcpy(copy + i, rest, (at.count - i) * sizeof *rest);
+      std::memcpy(&last, weights + i, (count - i) * sizeof *weights);
+      Half::write_nearest(rest, last);
+      std::memcpy(copy + i, rest, (count - i) * sizeof *rest);
     }
   }
 }
 
 template <size_t... K>
-static void update_blocks(const Scalars& scalars, const Job& job, uint16_t* copy,
-                          uint32_t step_seed, int64_t first, int64_t last,
-                          std::index_sequence<K...> moments) {
-  const Scalars s = scalars;
+static void update_blocks(const Scalars& s, const Job& job, uint16_t* copy, uint32_t step_seed,
+                          int64_t first, int64_t last, std::index_sequence<K...> moments) {
   const Grid grid{job.rows, job.cols, kBlock};
   const uint32_t seed = (step_seed ^ uint32_t(job.key)) * kSeedMultiplier;
-  // A block that ends inside a vector is updated in padded copies.
-  struct Slot {
-    Pending block;
-    bool padded;
-    Pointers original;
-    Padded weight, grad, correction, codes[kMoments];
-  } slots[2];
-
-  Block at = grid.block_at(first), before = at;
-  for (int64_t index = first; index <= last; ++index, before = at, at = grid.block_after(at)) {
-    if (index < last) {
-      Slot& slot = slots[index & 1];
+  Batch batch;
+  batch.starts[0] = 0;
+  for (Block at = grid.block_at(first); at.index < last;) {
+    const Block from = at;
+    const Pointers data{job.data.weight + at.element,
+                        job.data.grad + at.element,
+                        job.data.correction + at.element * Weight::kCorrectionBits / 8,
+                        {{job.data.moments[K].codes + grid.code_offset<CodecOf<K>>(at),
+                          job.data.moments[K].scales + at.index * CodecOf<K>::kScales}...}};
+    int b = 0, size = 0;
+    for (; at.index < last && b < kMostBlocks && size + at.count <= kBatch;
+         at = grid.block_after(at)) {
       const uint32_t element = job.origin + uint32_t(at.row) * uint32_t(job.row_stride) + at.col;
-      const Pointers data{job.data.weight + at.element,
-                          job.data.grad + at.element,
-                          job.data.correction + at.element * Weight::kCorrectionBits / 8,
-                          {{job.data.moments[K].codes + grid.code_offset<CodecOf<K>>(at),
-                            job.data.moments[K].scales + index * CodecOf<K>::kScales}...}};
-      slot.block.data = data;
-      slot.block.count = (at.count + kLanes - 1) / kLanes * kLanes;
-      slot.block.counter = seed + element * kIndexMultiplier;
-      if ((slot.padded = at.count % kLanes)) {
-        slot.original = data;
-        slot.block.data = {slot.weight.fill(data.weight, at.count),
-                           slot.grad.fill(data.grad, at.count),
-                           slot.correction.fill(data.correction, at.count, Weight::kCorrectionBits),
-                           {{slot.codes[K].fill(data.moments[K].codes, at.count, CodecOf<K>::kBits),
-                             data.moments[K].scales}...}};
-      }
-      // A zero scale means that all gradients so far were zero, so the fast path would likely fail.
-      const bool fast = has_fast_path(moments) &&
-                        ((CodecOf<K>::kScales != 2 || data.moments[K].scales[1]) && ...);
-      if (!fast || !advance<false>(s, slot.block, moments)) advance<true>(s, slot.block, moments);
+      batch.counters[b] = seed + element * kIndexMultiplier;
+      batch.counts[b] = at.count;
+      batch.starts[++b] = size += (at.count + kLanes - 1) & -kLanes;
     }
-    if (index > first) {
-      const Slot& slot = slots[~index & 1];
-      finish(s, slot.block, moments);
-      write_copy<Copy>(slot.block.data.weight, copy, before);
-      if (slot.padded) {
-        slot.weight.drain(slot.original.weight);
-        slot.correction.drain(slot.original.correction);
-        (slot.codes[K].drain(slot.original.moments[K].codes), ...);
-      }
-    }
+    batch.blocks = b, batch.data = data;
+    const int count = at.element - from.element;
+    count == size ? update_batch(s, batch, false, moments) : update_padded(s, batch, moments);
+    write_copy<Copy>(data.weight, copy + from.element, count);
   }
 }
 

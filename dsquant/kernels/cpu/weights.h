@@ -37,6 +37,8 @@ struct float16 {
     return _mm512_cvtph_ps(load<__m256i>(stored));
 #elif USE_AVX2 && __F16C__
     return _mm256_cvtph_ps(load<__m128i>(stored));
+#elif USE_NEON
+    return vcvt_f32_f16(load<float16x4_t>(stored));
 #else
     const Ints half = widen<uint16_t>(stored), bits = (half & 0x7FFF) << 13;
     const Ints subnormal = bits < (1 << 23), special = bits >= (31 << 23);
@@ -59,6 +61,8 @@ struct float16 {
     store(stored, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #elif USE_AVX2 && __F16C__
     store(stored, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif USE_NEON
+    store(stored, vcvt_f16_f32(values));
 #else
     // Floats just above 0.5 are spaced as float16's subnormals are, so the sum rounds those.
     const Ints bits = magnitude_bits(values);

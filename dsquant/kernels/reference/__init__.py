@@ -21,7 +21,7 @@ from dsquant.kernels.reference.codecs import (
     encode_unsigned,
     round_weight,
 )
-from dsquant.kernels.reference.rules import RULES
+from dsquant.kernels.reference.rules import RULES, settle
 from dsquant.kernels.rules import Scalars
 
 NAME = "reference"
@@ -110,6 +110,12 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
     # store zero, so that the block's scale stays usable.
     kept = (grad * grad).isfinite()
     weight_noise, *moment_noise = noise_streams(job, step_seed)
+    moments = [torch.where(kept, moment, 0) for moment in moments]
+    tolerances = (scalars.first_tolerance, scalars.second_tolerance, scalars.third_tolerance)
+    for k, out in enumerate(job.moments):
+        _store(moments[k], moment_noise[k], error_scales[k], tolerances[k], out)
+    if variant.settles:
+        weight = settle(scalars, weight, moments[0], _load(job.moments[0]), error_scales[0])
     weight = torch.where(grad.isfinite(), weight, torch.nan)
     if job.correction is None:
         job.weight.copy_(round_weight(weight, variant.weight_dtype, weight_noise))
@@ -119,7 +125,3 @@ def _update_region(variant: Variant, scalars: Scalars, step_seed: int, job: Job)
         job.correction.copy_(parts[1])
     if job.copy is not None:
         job.copy.copy_(job.weight)
-    tolerances = (scalars.first_tolerance, scalars.second_tolerance, scalars.third_tolerance)
-    for k, out in enumerate(job.moments):
-        values = torch.where(kept, moments[k], 0)
-        _store(values, moment_noise[k], error_scales[k], tolerances[k], out)

@@ -5,10 +5,18 @@
 import torch
 from torch import Tensor
 
-from dsquant.formats.state import SMALLEST_SIGNED_SCALE, SMALLEST_UNSIGNED, Codec
+from dsquant.formats.state import (
+    LOWER_OCTAVES,
+    SMALLEST_SIGNED_SCALE,
+    SMALLEST_UNSIGNED,
+    UPPER_OCTAVES,
+    Codec,
+)
 from dsquant.kernels.reference.floats import ONE, divide, high_bits, to_bits, to_float
 
 NEAREST = 2**31  # as noise, rounds to the nearest level
+OCTAVE = 1 << 23  # in a float's bits
+_SPLIT_STEPS = LOWER_OCTAVES + 1 + UPPER_OCTAVES
 
 
 def decode_signed(codec: Codec, codes: Tensor, scales: Tensor) -> Tensor:
@@ -48,6 +56,10 @@ def decode_unsigned(codec: Codec, codes: Tensor, scales: Tensor) -> Tensor:
     """Code 0 is zero. The rest step evenly through the floats' bits, nearly their logarithm."""
     low, high = to_bits(scales).split(1, -1)
     point = torch.minimum(low + (codes - 1) * _grid_step(codec, low, high), high)
+    if codec.splits:
+        start = torch.where(codes - 1 > LOWER_OCTAVES, high - _SPLIT_STEPS * OCTAVE, low)
+        is_split = high - low > codec.octaves * OCTAVE
+        point = torch.where(is_split, start + (codes - 1) * OCTAVE, point)
     return torch.where(codes == 0, 0, to_float(point))
 
 
@@ -58,7 +70,8 @@ def encode_unsigned(codec: Codec, values: Tensor, random: Tensor) -> tuple[Tenso
     largest = bits.amax(-1, keepdim=True)
     smallest = torch.where(bits == 0, largest, bits).amin(-1, keepdim=True)
     high = torch.where(largest == 0, 0, largest.clamp(min=floor))
-    low = torch.maximum(smallest, high - (codec.octaves << 23)).clamp(min=floor).minimum(high)
+    smallest = smallest.clamp(min=floor)
+    low = torch.maximum(smallest, high - codec.octaves * OCTAVE).minimum(high)
     step = _grid_step(codec, low, high)
 
     raised = torch.maximum(bits, low)
@@ -68,7 +81,37 @@ def encode_unsigned(codec: Codec, values: Tensor, random: Tensor) -> tuple[Tenso
     gap = to_float(torch.minimum(below + step, high)) - to_float(below)
     uniform = high_bits(random, 23).float() * 2.0**-23
     up = to_float(raised) - to_float(below) > uniform * gap
-    return torch.where(bits == 0, 0, index + 1 + up), to_float(torch.cat([low, high], -1))
+    codes = index + 1 + up
+    if codec.splits and (smallest < low).any():
+        is_split, split_low, split_codes = _split(codec, bits, uniform, smallest, high)
+        codes, low = (
+            torch.where(is_split, split_codes, codes),
+            torch.where(is_split, split_low, low),
+        )
+    return torch.where(bits == 0, 0, codes), to_float(torch.cat([low, high], -1))
+
+
+def _split(
+    codec: Codec, bits: Tensor, uniform: Tensor, smallest: Tensor, high: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether each block is better off with two ranges, and its low end and its codes if it is.
+
+    After a spike, one range would raise all the other values, and so stall their weights. Two are
+    chosen if they hold more of the values that one cannot than they raise of those that it can.
+    """
+    is_upper = bits > high - (codec.octaves - LOWER_OCTAVES) * OCTAVE
+    largest_lower = torch.where(is_upper, 0, bits).amax(-1, keepdim=True)
+    low = torch.maximum(smallest, largest_lower - LOWER_OCTAVES * OCTAVE)
+    upper_low = high - UPPER_OCTAVES * OCTAVE
+    saved = (bits >= low) & (bits < high - codec.octaves * OCTAVE)
+    spoiled = is_upper & (bits < upper_low)
+    is_split = saved.sum(-1, keepdim=True) > spoiled.sum(-1, keepdim=True)
+
+    raised = torch.maximum(bits, torch.where(is_upper, upper_low, low))
+    start = torch.where(is_upper, high - _SPLIT_STEPS * OCTAVE, low)
+    index = (raised - start) >> 23
+    below = to_float(start + index * OCTAVE)  # which is also the gap to the next point
+    return is_split, low, index + 1 + (to_float(raised) - below > uniform * below)
 
 
 def round_weight(values: Tensor, dtype: torch.dtype, random: Tensor) -> Tensor:

@@ -29,6 +29,12 @@ def _descend(s: Scalars, weight: Tensor, mean: Tensor, square: Tensor) -> tuple[
     return weight * s.decay - mean * s.step_size / denominator, denominator
 
 
+def settle(s: Scalars, weight: Tensor, mean: Tensor, stored: Tensor, denominator: Tensor) -> Tensor:
+    """Move w now by all that the rounding of m will add to its later steps, or take from them."""
+    lost = (mean.abs() - stored.abs()) * s.settling_step_size / denominator
+    return weight - lost.clamp(max=s.settling_limit) * mean.sign()
+
+
 def adamw(s: Scalars, weight: Tensor, grad: Tensor, moments: list[Tensor]) -> RuleResult:
     """m = β1 m + (1 - β1) g;  v = β2 v + (1 - β2) g²;  w -= lr m̂ / (√v̂ + ε).
 

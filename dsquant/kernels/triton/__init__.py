@@ -46,6 +46,7 @@ def update_constants(variant: Variant) -> dict[str, Any]:
         "CODECS": tuple(map(codecs.constant, variant.codecs)),
         "BITS": bits,
         "VECTOR": 128 // max(bits),
+        "SETTLES": variant.settles,
         **program_constants(variant.block_size),
         **({} if torch.version.hip else {"maxnreg": _registers(bits)}),
     }
@@ -54,7 +55,7 @@ def update_constants(variant: Variant) -> dict[str, Any]:
 def _registers(bits: Sequence[int]) -> int:
     """A limit that fits 16 warps on a multiprocessor, or 12 for wider types. Without one, ptxas
     spills registers to fit more."""
-    return 112 if sum(bits) <= 48 else 168
+    return (128 if 4 in bits else 112) if sum(bits) <= 48 else 168
 
 
 def _count_tiles(grid: tiles.Grid) -> int:

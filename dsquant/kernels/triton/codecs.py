@@ -23,10 +23,14 @@ from dsquant.kernels.triton.primitives import (
     to_float,
     to_word,
 )
-from dsquant.kernels.triton.tiles import PER_THREAD, Tile, block_extreme, unpack
+from dsquant.kernels.triton.tiles import PER_THREAD, Tile, block_extreme, block_sum, unpack
 
 SMALLEST_SIGNED_SCALE = tl.constexpr(state.SMALLEST_SIGNED_SCALE)
 SMALLEST_UNSIGNED = tl.constexpr(state.SMALLEST_UNSIGNED)
+OCTAVE = tl.constexpr(1 << 23)
+LOWER_OCTAVES = tl.constexpr(state.LOWER_OCTAVES)
+UPPER_OCTAVES = tl.constexpr(state.UPPER_OCTAVES)
+SPLIT_STEPS = tl.constexpr(state.LOWER_OCTAVES + 1 + state.UPPER_OCTAVES)
 
 CodecConstant = tuple[int, bool, int, float, int]
 
@@ -99,6 +103,11 @@ def decode(words: tl.tensor, scales: tl.tuple, CODEC: tl.constexpr) -> tl.tensor
         codes, low, high = _unpack_codes(words, CODEC), to_bits(scales[0]), to_bits(scales[1])
         step = _grid_step(low, high, BITS)
         point = to_word(codes * step + (low - step))
+        if BITS == 4:  # noqa: SIM102
+            if tl.max(high - low, 0) > CODEC[4] * OCTAVE:  # which few tiles do
+                start = tl.where(codes > LOWER_OCTAVES + 1, high - SPLIT_STEPS * OCTAVE, low)
+                split_point = to_word(start + (codes - 1) * OCTAVE)
+                point = tl.where(high - low > CODEC[4] * OCTAVE, split_point, point)
         # Gives 0 for code 0. Any other code, negated and read as unsigned, exceeds every point.
         values = to_float(tl.minimum(tl.minimum(point, to_word(-codes)), to_word(high)))
     return values
@@ -124,10 +133,44 @@ def _encode_signed(
     rounded = to_word(level) + (random >> (32 - DROPPED))
     # Compared as unsigned, so that a NaN of either sign sets no limit.
     ceiling = to_word(tl.fma(error_scale, inverse * tolerance, level))
-    magnitude = to_bits(tl.minimum(tl.minimum(rounded, ceiling), TOP) >> DROPPED)
+    chosen = tl.minimum(tl.minimum(rounded, ceiling), TOP)
+    magnitude = to_bits(chosen >> DROPPED)
     negative = to_bits(values) >> 31
     codes = (magnitude + negative) ^ negative
-    return _pack_codes(codes, CODEC), (tl.where(alive, scale, 0.0),)
+    scale = tl.where(alive, scale, 0.0)
+    stored = fused(to_float(chosen & (1 << 32) - (1 << DROPPED)), 0.5 * scale, -scale)
+    return _pack_codes(codes, CODEC), (scale,), stored
+
+
+@triton.jit
+def _split(
+    tile: Tile,
+    bits: tl.tensor,
+    random: tl.tensor,
+    smallest: tl.tensor,
+    high: tl.tensor,
+    OCTAVES: tl.constexpr,
+) -> tl.tuple:
+    """Whether each block is better off with two ranges, and its low end and its codes if it is."""
+    is_upper = bits > high - (OCTAVES - LOWER_OCTAVES) * OCTAVE
+    largest_lower = block_extreme(tl.where(is_upper, 0, bits), tile, True)
+    low = tl.maximum(smallest, largest_lower - LOWER_OCTAVES * OCTAVE)
+    upper_low = high - UPPER_OCTAVES * OCTAVE
+    saved = (bits >= low) & (bits < high - OCTAVES * OCTAVE)
+    spoiled = is_upper & (bits < upper_low)
+    is_split = block_sum(saved.to(tl.int32) - spoiled.to(tl.int32), tile) > 0
+
+    raised = tl.maximum(bits, tl.where(is_upper, upper_low, low))
+    start = tl.where(is_upper, high - SPLIT_STEPS * OCTAVE, low)
+    index = (raised - start) >> 23
+    below = to_float(start + index * OCTAVE)
+    up = to_float(raised) - below > _uniform(random) * below
+    return is_split, low, index + 1 + up.to(tl.int32)
+
+
+@triton.jit
+def _uniform(random: tl.tensor) -> tl.tensor:
+    return to_float(high_bits(random, 23) + ONE) - 1.0
 
 
 @triton.jit
@@ -140,17 +183,22 @@ def _encode_unsigned(
     smallest = to_bits(block_extreme(to_word(bits - 1), tile, False)) + 1  # nonzero
     floor = to_bits(tl.full(largest.shape, SMALLEST_UNSIGNED, tl.float32))
     high = tl.where(largest == 0, 0, tl.maximum(largest, floor))
-    low = tl.minimum(tl.maximum(tl.maximum(smallest, high - (CODEC[4] << 23)), floor), high)
+    smallest = tl.maximum(smallest, floor)
+    low = tl.minimum(tl.maximum(smallest, high - CODEC[4] * OCTAVE), high)
     step = _grid_step(low, high, CODEC[0])
     inverse = divide(tl.full(step.shape, 1 - 2**-22, tl.float32), step.to(tl.float32))
 
     index = floor_of_product(tl.maximum(bits - low, 0).to(tl.float32), inverse)
     below = index * step + (low - WHOLE_NUMBERS * step)
     gap = to_float(tl.minimum(below + step, high)) - to_float(below)
-    uniform = to_float(high_bits(random, 23) + ONE) - 1.0
-    up = to_bits(to_word(tl.fma(uniform, gap, to_float(below) - values)) >> 31)
+    up = to_bits(to_word(tl.fma(_uniform(random), gap, to_float(below) - values)) >> 31)
     codes = tl.minimum(index + up + (1 - WHOLE_NUMBERS), bits)
-    return _pack_codes(codes, CODEC), (to_float(low), to_float(high))
+    if CODEC[0] == 4:  # noqa: SIM102
+        if tl.max(low - smallest, 0) > 0:
+            is_split, split_low, split_codes = _split(tile, bits, random, smallest, high, CODEC[4])
+            codes = tl.where(is_split, tl.minimum(split_codes, bits), codes)
+            low = tl.where(is_split, split_low, low)
+    return _pack_codes(codes, CODEC), (to_float(low), to_float(high)), values
 
 
 @triton.jit
@@ -162,9 +210,10 @@ def encode(
     tolerance: tl.tensor,
     CODEC: tl.constexpr,
 ) -> tl.tuple:
-    """The codes' bytes and the scales. At 32 bits, the values and no scales."""
+    """The codes' bytes and the scales, or at 32 bits the values and no scales. Then, of signed
+    codes, the magnitudes that they stand for."""
     if CODEC[0] == 32:
-        encoded = values, ()
+        encoded = values, (), values
     elif CODEC[1]:
         encoded = _encode_signed(tile, values, random, error_scale, tolerance, CODEC)
     else:

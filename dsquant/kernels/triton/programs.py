@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from dsquant.kernels import noise
-from dsquant.kernels.triton import codecs, masters, tiles
+from dsquant.kernels.triton import codecs, masters, rules, tiles
 from dsquant.kernels.triton.primitives import any_has_bit, to_float, to_word
 from dsquant.kernels.triton.tiles import GRID_FIELDS, Tile
 
@@ -35,7 +35,7 @@ def quantize(
     words = tiles.load(tl.load(table_ptr), tile, 32, False, False)
     values = to_float(tiles.unpack(words, 32)) + 0.0  # without negative zeros
     nearest, ones = tl.full(values.shape, 1 << 31, tl.uint32), tl.full(values.shape, 1, tl.float32)
-    codes, scales = codecs.encode(tile, values, nearest, ones, float("inf"), CODEC)
+    codes, scales, _ = codecs.encode(tile, values, nearest, ones, float("inf"), CODEC)
     tiles.store(tl.load(table_ptr + 1), tile, codes, tl.constexpr(CODEC[0]), False)
     codecs.store_scales(tl.load(table_ptr + 2), tile, scales, CODEC)
 
@@ -116,6 +116,18 @@ def _without_overflows(moments: tl.tuple, grad: tl.tensor) -> tl.tuple:
     return moments
 
 
+@triton.jit
+def _stored_weight(
+    weight: tl.tensor, words: tl.tensor, WEIGHT: tl.constexpr, CORRECTION: tl.constexpr
+) -> tl.tuple:
+    random = words * STREAM_MULTIPLIERS[0]
+    if CORRECTION is None:
+        stored: tl.tuple = (masters.round_weight(weight, random, WEIGHT),)
+    else:
+        stored = masters.split(weight, random, WEIGHT, CORRECTION)
+    return stored
+
+
 @triton.jit(do_not_specialize=["jobs", "step_seed"])
 def update(
     table_ptr: tl.tensor,
@@ -131,6 +143,7 @@ def update(
     THREADS: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTOR: tl.constexpr,
+    SETTLES: tl.constexpr,
     SCALES_GRAD: tl.constexpr,
 ) -> None:
     """Decode, update and encode up to TILES tiles of one job.
@@ -182,18 +195,20 @@ def update(
         moments = _without_overflows(moments, grad)
 
         words = _noise(tile, seed, row_stride)
-        random = words * STREAM_MULTIPLIERS[0]
-        if CORRECTION is None:
-            outputs: tl.tuple = (masters.round_weight(weight, random, WEIGHT),)
-        else:
-            outputs = masters.split(weight, random, WEIGHT, CORRECTION)
+        outputs: tl.tuple = ()
         for k in tl.static_range(MOMENTS):
             random = words * STREAM_MULTIPLIERS[k + 1]
-            encoded = codecs.encode(
+            codes, new_scales, stored = codecs.encode(
                 tile, moments[k], random, error_scales[k], tolerances[k], tl.constexpr(CODECS[k])
             )
-            outputs += (encoded[0],)
-            codecs.store_scales(addresses[k - MOMENTS], tile, encoded[1], tl.constexpr(CODECS[k]))
+            codecs.store_scales(addresses[k - MOMENTS], tile, new_scales, tl.constexpr(CODECS[k]))
+            if k == 0:  # before the others, whose registers the weight then no longer takes
+                if SETTLES:
+                    weight = rules.settle(s, weight, moments[0], stored, error_scales[0])
+                outputs += _stored_weight(weight, words, WEIGHT, CORRECTION)
+            outputs += (codes,)
+        if MOMENTS == 0:
+            outputs = _stored_weight(weight, words, WEIGHT, CORRECTION)
         if number < aligned_tiles:
             _store_outputs(addresses, tile, outputs, BITS, True)
         else:

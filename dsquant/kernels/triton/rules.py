@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from dsquant.kernels.triton.codecs import SMALLEST_UNSIGNED
-from dsquant.kernels.triton.primitives import quotient
+from dsquant.kernels.triton.primitives import SIGN, quotient, to_bits, to_float
 
 
 @triton.jit
@@ -22,6 +22,16 @@ def _averages(s: tl.tuple, grad: tl.tensor, moments: tl.tuple) -> tl.tuple:
 def _descend(s: tl.tuple, weight: tl.tensor, mean: tl.tensor, square: tl.tensor) -> tl.tuple:
     denominator = tl.fma(tl.sqrt(square), s.inverse_root_bias, s.eps)
     return tl.fma(weight, s.decay, quotient(mean * -s.step_size, denominator)), denominator
+
+
+@triton.jit
+def settle(
+    s: tl.tuple, weight: tl.tensor, mean: tl.tensor, stored: tl.tensor, denominator: tl.tensor
+) -> tl.tensor:
+    """`stored` is a magnitude."""
+    lost = quotient((tl.abs(mean) - stored) * s.settling_step_size, denominator)
+    paid = tl.minimum(lost, s.settling_limit)
+    return weight - to_float(to_bits(paid) ^ (to_bits(mean) & SIGN))
 
 
 @triton.jit

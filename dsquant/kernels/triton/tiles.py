@@ -204,3 +204,16 @@ def block_extreme(values: tl.tensor, tile: Tile, LARGEST: tl.constexpr) -> tl.te
         other = tl.gather(own, partner, 1)
         own = tl.maximum(own, other) if LARGEST else tl.minimum(own, other)
     return tl.ravel(own)
+
+
+@triton.jit
+def block_sum(values: tl.tensor, tile: Tile) -> tl.tensor:
+    """Per thread, the sum over its block, without what `load` repeats past the block's end."""
+    VECTORS: tl.constexpr = tile.columns.shape[0]
+    own = tl.sum(tl.reshape(values, (VECTORS, PER_THREAD // VECTORS, values.shape[1])), 1)
+    own = tl.sum(tl.where(tile.columns < tile.count, own, 0), 0)
+    own = tl.reshape(own, (own.numel // WARP, WARP))
+    lane = tl.broadcast_to(tl.arange(0, WARP)[None, :], own.shape)
+    for bit in tl.static_range(_log2(tile.whole_block.numel // PER_THREAD)):
+        own += tl.where(bit < tile.grid.team_bits, tl.gather(own, lane ^ (1 << bit), 1), 0)
+    return tl.ravel(own)

@@ -13,12 +13,13 @@ from dsquant.fsdp.dtensors import local
 from dsquant.fsdp.flat_parameters import is_flattened
 from dsquant.kernels import noise, paging
 from dsquant.kernels.jobs import Job
-from dsquant.kernels.rules import Moment
+from dsquant.kernels.rules import Moment, mean_bits
 from dsquant.optim.build import arguments
 from dsquant.optim.state import master_weights
 from dsquant.optim.state.buffers import Buffers, with_counter_on_host
 from dsquant.optim.state.placement import place
 from dsquant.optim.state.state_dict import as_floats, notes, pack, shares_memory, unpack
+from dsquant.utils import log
 from dsquant.utils.names import name_of
 
 Settings = TypeVar("Settings", bound=config.OptimizerSettings)
@@ -93,7 +94,8 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
     @property
     def moments(self) -> tuple[Moment, ...]:
         """The moments of the group that keeps the most."""
-        return max(map(self.moments_of, self.param_groups), key=len)
+        kept = map(self.moments_of, self.param_groups)
+        return max(kept, key=lambda moments: (len(moments), mean_bits(moments, 4)))
 
     def settings_of(self, number: int, group: State | None = None) -> Settings:
         """The current settings of group `number`, validated; or of `group` in its place."""
@@ -125,7 +127,16 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         for param in group["params"]:
             if param.requires_grad:
                 self._check_parameter(param, group, ParameterName(groups, param))
+        if (note := self._wider_moments(group)) not in ("", *map(self._wider_moments, groups[:-1])):
+            log.announce(
+                f"{type(self).__name__} keeps {note}, as {group['bits']} would be too coarse"
+            )
         self.param_groups.append(group)
+
+    def _wider_moments(self, group: State) -> str:
+        """In words, the moments that keep more bits than the group asks for."""
+        wider = (m for m in self.moments_of(group) if m.fewest_bits > group["bits"])
+        return " and ".join(f"{moment.name} in {moment.fewest_bits} bits" for moment in wider)
 
     def _check_parameter(self, param: torch.Tensor, group: State, name: ParameterName) -> None:
         """Refuse at construction what the first step would."""

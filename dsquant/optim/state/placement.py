@@ -51,8 +51,13 @@ def place(
 
 @functools.lru_cache(maxsize=4096)
 def _place_whole(shape: torch.Size, moments: tuple[Moment, ...], bits: int) -> Placement:
-    layout = Layout.of(tuple(shape), BLOCK_SIZES.get(bits, LARGEST_BLOCK))
-    return Placement(tuple(m.codec(bits) for m in moments), layout, layout)
+    codecs = tuple(moment.codec(bits) for moment in moments)
+    fewest = min((codec.bits for codec in codecs), default=bits)
+    layout = Layout.of(tuple(shape), BLOCK_SIZES.get(fewest, LARGEST_BLOCK))
+    # Each row has scales of its own, which in the shortest rows cost all that the codes save.
+    if fewest != 32 and 0 < 4 * shape.numel() * len(codecs) <= sum(map(layout.nbytes, codecs)):
+        return _place_whole(shape, moments, 32)
+    return Placement(codecs, layout, layout)
 
 
 @functools.lru_cache(maxsize=4096)
