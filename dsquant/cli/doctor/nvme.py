@@ -112,7 +112,7 @@ def _state(values: _Config, path: Path) -> tuple[int, ...]:
     if request is None:
         return 2, 32, 12  # the master and the gradient, which is held twice as it is read
     settings = values.optimizer.get("params")
-    kind = {"lion": optim.Lion, "sgd": optim.SGD}.get(str(name).lower(), optim.Adam)
+    kind: Any = {"lion": optim.Lion, "sgd": optim.SGD}.get(str(name).lower(), optim.Adam)
     group = dict(settings) if isinstance(settings, dict) else {}
     if not isinstance(group.get("betas"), list):  # "auto"
         group.pop("betas", None)
