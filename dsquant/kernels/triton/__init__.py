@@ -54,7 +54,7 @@ def update_constants(variant: Variant) -> dict[str, Any]:
 
 def _registers(bits: Sequence[int]) -> int:
     """A limit that fits 16 warps on a multiprocessor, or 12 for wider types. Without one, ptxas
-    spills registers to fit more."""
+    spills registers to fit more. Blocks with two ranges need the most that still fits 16."""
     return (128 if 4 in bits else 112) if sum(bits) <= 48 else 168
 
 
