@@ -41,7 +41,6 @@ SIZES = {
     "short": Size(2048, 96, 3, 64, 8, 200, 1e-3),
     "small": Size(2048, 96, 3, 64, 8, 1000, 3e-3),
     "full": Size(8192, 256, 4, 256, 32, 3000, 1e-3),
-    "124M": Size(25600, 768, 12, 1024, 16, 1000, 6e-4),  # for a GPU
 }
 # The first of a family is its baseline.
 FAMILIES = {
@@ -63,15 +62,29 @@ TASKS = ("pretraining", "fine-tuning")
 
 
 def token_streams(size: Size) -> dict[str, torch.Tensor]:
-    library = Path(sysconfig.get_path("stdlib"))
-    files = (f for f in sorted(library.rglob("*.py")) if not _is_left_out(f.relative_to(library)))
-    source = [file.read_text(encoding="utf-8", errors="replace") for file in files]
+    source = library_source()
+    tokenizer, texts = trained_tokenizer(source, size), (source, data.python_documentation())
+    return {task: token_stream(tokenizer, text) for task, text in zip(TASKS, texts, strict=True)}
+
+
+def library_source(*packages: Path) -> list[str]:
+    """The text of each file of the standard library, and of these packages."""
+    return [
+        file.read_text(encoding="utf-8", errors="replace")
+        for folder in (Path(sysconfig.get_path("stdlib")), *packages)
+        for file in sorted(folder.rglob("*.py"))
+        if not _is_left_out(file.relative_to(folder))
+    ]
+
+
+def trained_tokenizer(source: list[str], size: Size) -> Any:
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(source[::4], size.vocabulary, show_progress=False)
-    return {
-        task: torch.tensor([token for part in tokenizer.encode_batch(text) for token in part.ids])
-        for task, text in zip(TASKS, (source, data.python_documentation()), strict=True)
-    }
+    return tokenizer
+
+
+def token_stream(tokenizer: Any, texts: list[str]) -> torch.Tensor:
+    return torch.tensor([token for part in tokenizer.encode_batch(texts) for token in part.ids])
 
 
 def _is_left_out(file: Path) -> bool:
