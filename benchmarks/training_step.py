@@ -73,22 +73,26 @@ def under_torch(model: torch.nn.Module, tokens: torch.Tensor, factory: Any, shar
     return step
 
 
-def live_bytes() -> int:
-    """Of every tensor that Python can reach, and every gradient."""
+def live_bytes(on_host: bool) -> int:
+    """Of every tensor that Python can reach, and every gradient; or only of those on the host."""
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    tensors = [tensor for tensor in tensors if tensor.is_cpu or not on_host]
     plain = (t for t in tensors if type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta)
     return sum({s.data_ptr(): s.nbytes() for s in (t.untyped_storage() for t in plain)}.values())
 
 
-def bytes_per_parameter(start: Callable[[torch.nn.Module, torch.Tensor], Step]) -> str:
-    before, model = live_bytes(), llama(512, 4).bfloat16()
+def bytes_per_parameter(
+    start: Callable[[torch.nn.Module, torch.Tensor], Step], on_host: bool = False
+) -> str:
+    live = partial(live_bytes, on_host)
+    before, model = live(), llama(512, 4).bfloat16()
     count, entering = sum(param.numel() for param in model.parameters()), []
     step = start(model, torch.zeros(1, 2, dtype=torch.long, device=DEVICE))
     step()
-    step(lambda: entering.append(live_bytes()))
-    result = f"{(live_bytes() - before) / count:.2f} / {(max(entering) - before) / count:.2f}"
+    step(lambda: entering.append(live()))
+    result = f"{(live() - before) / count:.2f} / {(max(entering) - before) / count:.2f}"
     getattr(step, "close", lambda: None)()
     return result
 
@@ -103,19 +107,32 @@ def memory_tables() -> None:
         )
         print(f"| {options or 'AdamW'} | {' | '.join(cells)} |")
 
+    print("\n| Under ZeRO | stage 2 | stage 3 | stage 3, small sub-groups |\n|---|---:|---:|---:|")
+    zero_rows(on_host=False)
+
+
+def host_table() -> None:
+    print("\nBytes a parameter on the host, with offload: between steps / entering the step.\n")
+    print("| On the host | stage 2 | stage 3 | stage 3, small sub-groups |\n|---|---:|---:|---:|")
+    zero_rows(on_host=True)
+
+
+def zero_rows(on_host: bool) -> None:
     masters = {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
     ours = {"type": "DSQuantAdamW"}
-    print("\n| Under ZeRO | stage 2 | stage 3 | stage 3, small sub-groups |\n|---|---:|---:|---:|")
+    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": True}} if on_host else {}
     for name, optimizer, bf16 in [
         ("fp32 AdamW", {"type": "AdamW", "params": {"torch_adam": True}}, {}),
         ("8-bit state", ours, {}),
         ("8-bit state, bf16 master", ours, masters),
         ("8-bit state, 24-bit master", {**ours, "params": {"master_bits": 24}}, masters),
+        ("4-bit state, bf16 master", {**ours, "params": {"bits": 4}}, masters),
     ]:
         start = partial(under_zero, optimizer=optimizer, bf16={"enabled": True, **bf16})
         places = [(2, {}), (3, {}), (3, {"sub_group_size": 10**6})]
         cells = (
-            bytes_per_parameter(partial(start, stage=stage, zero=zero)) for stage, zero in places
+            bytes_per_parameter(partial(start, stage=stage, zero=zero | offload), on_host)
+            for stage, zero in places
         )
         print(f"| {name} | {' | '.join(cells)} |")
 
@@ -183,7 +200,8 @@ def time_table(repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=("time", "bytes"), default=["time", "bytes"])
+    tables = ["time", "bytes"] + ["host"] * (DEVICE != "cpu")
+    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
@@ -192,12 +210,14 @@ def main() -> None:
     llama(64, 1)
     gc.freeze()  # or each collection would walk all that has been imported
     with tempfile.TemporaryDirectory() as folder:
-        backend = "nccl" if DEVICE == "cuda" else "gloo"
+        backend = dist.get_default_backend_for_device(DEVICE)
         dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
         if "time" in args.tables:
             time_table(args.repeats)
         if "bytes" in args.tables:
             memory_tables()
+        if "host" in args.tables:
+            host_table()
         dist.destroy_process_group()
 
 

@@ -27,6 +27,9 @@ SMALLEST_UNSIGNED = 2.0**-112
 # A 4-bit unsigned block that spans more than `Codec.octaves` has two ranges, with a code for each
 # octave: this many upward from its low end, and this many downward from its high end.
 LOWER_OCTAVES, UPPER_OCTAVES = 11, 2
+# Two ranges raise the values in their gap, whose gradients are the larger and so matter more. They
+# are chosen only if they save more than this many values for each of those.
+SAVED_PER_SPOILED = 32
 
 
 @dataclass(frozen=True)

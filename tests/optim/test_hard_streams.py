@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dsquant
+from dsquant.optim.adam import SETTLING_LIMIT
 from tests.support import floats
 
 each_bits = pytest.mark.parametrize("bits", [8, 4])
@@ -57,7 +58,8 @@ def test_a_spike_is_forgotten_as_in_float32_and_spares_its_neighbours(cls, bits)
             yield torch.where(spiked & (step == 100), 1e4, grad)
 
     ours, exact = (updates(cls, b, (8192,), gradients, betas=(0.9, 0.99))[0] for b in (bits, 32))
-    assert ours.abs().max() <= exact.abs().max() * (1.2 if bits == 8 else 3)
+    longest = exact.abs().max()
+    assert ours.abs().max() <= (1.2 * longest if bits == 8 else 3 * longest + SETTLING_LIMIT)
     for which in (spiked, ~spiked):
         late, expected = (steps[-100:, which].mean().item() for steps in (ours, exact))
         assert late == pytest.approx(expected, rel=0.03 if bits == 8 else 0.25)
@@ -100,6 +102,19 @@ def test_at_4_bits_spikes_do_not_stall_their_block(spikes):
     ours, exact = (steps[500:].view(-1, 32, 128).mean((0, 1)) for steps in (ours, exact))
     assert ours[3:].mean() / exact[3:].mean() == pytest.approx(1, abs=0.25)
     assert ours[: len(spikes)].abs().max() < 0.01 * exact[3:].abs().min()
+
+
+@pytest.mark.parametrize("live", [12, 57])
+def test_at_4_bits_nearly_dead_elements_do_not_stall_the_live_ones(live):
+    scale = torch.tensor([20] + [1] * live + [1e-6] * (127 - live))
+
+    def gradients():
+        for _ in range(200):
+            yield (torch.randn(32, 128) + 0.3) * scale
+
+    ours, exact = (updates(dsquant.AdamW, b, (32, 128), gradients)[0] for b in (4, 32))
+    ours, exact = (steps.view(-1, 128)[:, 1 : 1 + live].mean() for steps in (ours, exact))
+    assert ours / exact == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("beta1", [0.9, 0.95])

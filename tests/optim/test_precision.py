@@ -1,11 +1,17 @@
 """Where a moment keeps more bits than were asked for."""
 
 import logging
+from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import dsquant
 from dsquant.optim.state.buffers import bits_of
@@ -52,6 +58,34 @@ def test_the_first_moment_follows_a_beta1_that_changes():
         resumed = dsquant.AdamW(parameters((64, 128)), bits=4)
         resumed.load_state_dict(optimizer.state_dict())
         assert_identical(resumed.state_dict(), optimizer.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("betas_first", [True, False])
+def test_a_distributed_checkpoint_across_the_limit_is_exact_or_warns(tmp_path, betas_first):
+    def start(beta1):
+        model = torch.nn.ParameterList(parameters((64, 128)))
+        optimizer = dsquant.AdamW(model.parameters(), bits=4)
+        optimizer.param_groups[0]["betas"] = beta1, 0.999
+        return model, optimizer
+
+    saving, resumed = start(0.99), start(0.99 if betas_first else 0.9)
+    train(saving[1], range(3))
+    dcp.save(get_optimizer_state_dict(*saving), checkpoint_id=tmp_path)
+    with nullcontext() if betas_first else pytest.warns(UserWarning, match="converting"):
+        dcp.load(state := get_optimizer_state_dict(*resumed), checkpoint_id=tmp_path)
+        set_optimizer_state_dict(*resumed, state)
+    assert bits_kept(resumed[1]) == [8, 4]
+    if betas_first:
+        assert_identical(resumed[1].state_dict()["state"], saving[1].state_dict()["state"])
+
+
+def test_the_log_tells_of_a_beta1_that_a_scheduler_raised_before_the_first_step(caplog):
+    optimizer = dsquant.AdamW(parameters((64, 128)), bits=4)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=20, max_momentum=0.99)
+    with caplog.at_level(logging.INFO, "dsquant"):
+        train(optimizer, range(1))
+    assert "keeps exp_avg in 8 bits" in caplog.text
 
 
 @pytest.mark.filterwarnings("error")

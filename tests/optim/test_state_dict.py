@@ -130,3 +130,20 @@ def test_format_version_1_still_loads_and_continues():
     optimizer.step()
     assert_identical(params[0].detach(), fixture["weights_two_steps_later"][0])
     assert_identical(fixture["pickled_slice"].dequantize(), fixture["decoded"][1]["exp_avg"][5:300])
+
+
+def test_format_version_2_still_loads_and_continues():
+    """Written once, by version 2: blocks with two ranges, and moments of 8 and 4 bits together."""
+    fixture = torch.load(ROOT / "tests/fixtures/state_v2.pt", weights_only=True)
+    params = [torch.nn.Parameter(weight) for weight in fixture["weights"]]
+    groups = [{"params": params[:1]}, {"params": params[1:], "betas": (0.99, 0.999)}]
+    optimizer = dsquant.AdamW(groups, bits=4)
+    optimizer.load_state_dict(fixture["optimizer"])
+    for param, expected in zip(params, fixture["decoded"], strict=True):
+        state = optimizer.state[param]
+        assert_identical({key: floats(value) for key, value in state.items()}, expected)
+        low, high = state["exp_avg_sq"].scales.unbind(-1)
+        assert (high > 2**21 * low).any()
+        param.grad = param.detach().flip(0)
+    optimizer.step()
+    assert_identical([param.detach() for param in params], fixture["weights_a_step_later"])

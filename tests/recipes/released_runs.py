@@ -43,7 +43,7 @@ def config_of(run):
 def moments_in(checkpoint):
     """Each moment of a ZeRO or distributed checkpoint as floats, by its place."""
     if files := sorted(checkpoint.glob("*optim_states.pt")):
-        saved = {file.name: torch.load(file, weights_only=False) for file in files}
+        saved = {file.name: torch.load(file, "cpu", weights_only=False) for file in files}
     else:
         with tempfile.NamedTemporaryFile() as whole:
             dcp_to_torch_save(checkpoint, whole.name)

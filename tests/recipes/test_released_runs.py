@@ -5,6 +5,7 @@ and those of its next step.
 """
 
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -41,6 +42,16 @@ def assert_near(actual, expected, share):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_run_resumes_with_its_moments(ranks, run):
+    resume_with_its_moments(ranks, run)
+
+
+@pytest.mark.parametrize("optimizer", ["high-beta1"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_of_cpu_ranks_resumes_on_gpus(gpu_ranks, run):
+    resume_with_its_moments(lambda count: SimpleNamespace(run=gpu_ranks(count).run_script), run)
+
+
+def resume_with_its_moments(ranks, run):
     saved, after_a_step = torch.load(run.with_suffix(".pt"))
     assert_identical(moments_in(run / f"checkpoints/step-{SAVED_AT}"), saved)
     expected = losses(run)

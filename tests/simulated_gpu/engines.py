@@ -16,6 +16,9 @@ def install():
         _deepspeed_accelerator, "deepspeed.accelerator.real_accelerator"
     )
     wrapt.register_post_import_hook(_deepspeed_group, "deepspeed.comm.torch")
+    wrapt.register_post_import_hook(
+        _sharded_tensors, "torch.distributed._shard.sharded_tensor._ops.tensor_ops"
+    )
     wrapt.register_post_import_hook(_accelerate, "accelerate.state")
     wrapt.register_post_import_hook(_transformers, "transformers.training_args")
     wrapt.register_post_import_hook(_safetensors, "safetensors.torch")
@@ -71,6 +74,11 @@ def _deepspeed_group(module):
             torch.distributed.group.WORLD.bound_device_id = own
 
     wrapt.wrap_function_wrapper(module, "TorchBackend.init_process_group", start)
+
+
+def _sharded_tensors(module):
+    """One of which this rank has no rows asks torch.cuda for its device."""
+    module.torch = types.SimpleNamespace(**vars(torch) | {"cuda": runtime})
 
 
 def _accelerate(module):

@@ -157,6 +157,9 @@ def test_the_dsquant_block_counts_and_is_checked(tmp_path):
     four_bits = {"optimizer": {"bits": 4}}
     assert locked("Lion", dsquant=four_bits) == locked("DSQuantLion", dsquant=four_bits) == 5.0625
     assert locked("AdamW", dsquant=four_bits) == 4 + 2 * 4.5 / 8
+    for betas, bits in [("auto", 4), (["auto"] * 2, 4), ([], 4), ([0.99, "auto"], 6)]:
+        adam = {"type": "AdamW", "params": {"betas": betas}}
+        assert locked("", dsquant=four_bits, optimizer=adam) == 4 + 2 * (bits + 0.5) / 8
     for block, message in [
         ({"optimizer": {"bits": 5}}, "bits=5"),
         ({"weights": {"format": "int5"}}, "int5"),

@@ -164,4 +164,5 @@ def _without(group: Group, keys: Collection[str]) -> Group:
 def describe(groups: Sequence[Group], kind: Kind) -> str:
     if not all(map(is_ours, groups)):
         return f"plain {kind.name}"
-    return f"dsquant {kind.name} in {'/'.join(dict.fromkeys(str(g['bits']) for g in groups))} bits"
+    bits = (moment.codec(g["bits"]).bits for g in groups for moment in kind.moments_of(g))
+    return f"dsquant {kind.name} in {'/'.join(map(str, dict.fromkeys(bits)))} bits"

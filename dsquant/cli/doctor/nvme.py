@@ -114,8 +114,9 @@ def _state(values: _Config, path: Path) -> tuple[int, ...]:
     settings = values.optimizer.get("params")
     kind: Any = {"lion": optim.Lion, "sgd": optim.SGD}.get(str(name).lower(), optim.Adam)
     group = dict(settings) if isinstance(settings, dict) else {}
-    if not isinstance(group.get("betas"), list):  # "auto"
-        group.pop("betas", None)
+    match group.pop("betas", None):  # either the pair or each of them may be "auto"
+        case [float(beta1), *_]:
+            group["betas"] = [beta1]
     moments = kind.moments_of(group)
     return len(moments), rules.mean_bits(moments, request.bits)
 

@@ -26,6 +26,7 @@ constexpr int kLargestBlock = {state.LARGEST_BLOCK};
 constexpr float kSmallestSignedScale = {state.SMALLEST_SIGNED_SCALE.hex()};
 constexpr float kSmallestUnsigned = {state.SMALLEST_UNSIGNED.hex()};
 constexpr int kLowerOctaves = {state.LOWER_OCTAVES}, kUpperOctaves = {state.UPPER_OCTAVES};
+constexpr int kSavedPerSpoiled = {state.SAVED_PER_SPOILED};
 constexpr uint32_t kIndexMultiplier = {noise.INDEX_MULTIPLIER};
 constexpr uint32_t kSeedMultiplier = {noise.SEED_MULTIPLIER};
 constexpr uint32_t kStreamMultipliers[] = {{{", ".join(map(str, noise.STREAM_MULTIPLIERS))}}};

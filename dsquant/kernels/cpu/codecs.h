@@ -231,7 +231,8 @@ struct Unsigned {
     const int32_t split_low = greater(least[b], largest_lower - kLowerOctaves * kOctave);
     for (int v = 0; v < vectors; ++v) {
       const Ints bits = to_bits(values[v]);
-      balance += ((bits > border) & (bits < upper_low)) - ((bits >= split_low) & (bits < low[b]));
+      const Ints minus_spoiled = (bits > border) & (bits < upper_low);
+      balance += kSavedPerSpoiled * minus_spoiled - ((bits >= split_low) & (bits < low[b]));
     }
     int saved = 0;
     for (int lane = 0; lane < kLanes; ++lane) saved += balance[lane];

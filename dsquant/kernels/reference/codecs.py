@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dsquant.formats.state import (
     LOWER_OCTAVES,
+    SAVED_PER_SPOILED,
     SMALLEST_SIGNED_SCALE,
     SMALLEST_UNSIGNED,
     UPPER_OCTAVES,
@@ -97,7 +98,7 @@ def _split(
     """Whether each block is better off with two ranges, and its low end and its codes if it is.
 
     After a spike, one range would raise all the other values, and so stall their weights. Two are
-    chosen if they hold more of the values that one cannot than they raise of those that it can.
+    chosen if they hold far more of the values that one cannot than they raise of those that it can.
     """
     is_upper = bits > high - (codec.octaves - LOWER_OCTAVES) * OCTAVE
     largest_lower = torch.where(is_upper, 0, bits).amax(-1, keepdim=True)
@@ -105,7 +106,7 @@ def _split(
     upper_low = high - UPPER_OCTAVES * OCTAVE
     saved = (bits >= low) & (bits < high - codec.octaves * OCTAVE)
     spoiled = is_upper & (bits < upper_low)
-    is_split = saved.sum(-1, keepdim=True) > spoiled.sum(-1, keepdim=True)
+    is_split = saved.sum(-1, keepdim=True) > SAVED_PER_SPOILED * spoiled.sum(-1, keepdim=True)
 
     raised = torch.maximum(bits, torch.where(is_upper, upper_low, low))
     start = torch.where(is_upper, high - _SPLIT_STEPS * OCTAVE, low)

@@ -30,6 +30,7 @@ SMALLEST_UNSIGNED = tl.constexpr(state.SMALLEST_UNSIGNED)
 OCTAVE = tl.constexpr(1 << 23)
 LOWER_OCTAVES = tl.constexpr(state.LOWER_OCTAVES)
 UPPER_OCTAVES = tl.constexpr(state.UPPER_OCTAVES)
+SAVED_PER_SPOILED = tl.constexpr(state.SAVED_PER_SPOILED)
 SPLIT_STEPS = tl.constexpr(state.LOWER_OCTAVES + 1 + state.UPPER_OCTAVES)
 
 CodecConstant = tuple[int, bool, int, float, int]
@@ -158,7 +159,7 @@ def _split(
     upper_low = high - UPPER_OCTAVES * OCTAVE
     saved = (bits >= low) & (bits < high - OCTAVES * OCTAVE)
     spoiled = is_upper & (bits < upper_low)
-    is_split = block_sum(saved.to(tl.int32) - spoiled.to(tl.int32), tile) > 0
+    is_split = block_sum(saved.to(tl.int32) - SAVED_PER_SPOILED * spoiled.to(tl.int32), tile) > 0
 
     raised = tl.maximum(bits, tl.where(is_upper, upper_low, low))
     start = tl.where(is_upper, high - SPLIT_STEPS * OCTAVE, low)

@@ -62,6 +62,7 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
     # Settings that stay as constructed when a state dict has others.
     _not_loaded: ClassVar[tuple[str, ...]] = ("bits", "master_bits")
     _default_bits = 8
+    _announced: frozenset[str] = frozenset()
     implied: ClassVar[State] = {}  # by the class: `class AdamW8bit(AdamW, bits=8)`
 
     def __init_subclass__(cls, **implied: Any) -> None:
@@ -127,16 +128,18 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         for param in group["params"]:
             if param.requires_grad:
                 self._check_parameter(param, group, ParameterName(groups, param))
-        if (note := self._wider_moments(group)) not in ("", *map(self._wider_moments, groups[:-1])):
+        self._announce_wider_moments(group)
+        self.param_groups.append(group)
+
+    def _announce_wider_moments(self, group: State) -> None:
+        """Say, once, which moments keep more bits than the group asks for."""
+        wider = (m for m in self.moments_of(group) if m.fewest_bits > group["bits"])
+        note = " and ".join(f"{moment.name} in {moment.fewest_bits} bits" for moment in wider)
+        if note and note not in self._announced:
+            self._announced |= {note}
             log.announce(
                 f"{type(self).__name__} keeps {note}, as {group['bits']} would be too coarse"
             )
-        self.param_groups.append(group)
-
-    def _wider_moments(self, group: State) -> str:
-        """In words, the moments that keep more bits than the group asks for."""
-        wider = (m for m in self.moments_of(group) if m.fewest_bits > group["bits"])
-        return " and ".join(f"{moment.name} in {moment.fewest_bits} bits" for moment in wider)
 
     def _check_parameter(self, param: torch.Tensor, group: State, name: ParameterName) -> None:
         """Refuse at construction what the first step would."""
@@ -186,7 +189,9 @@ class StateKeeper(torch.optim.Optimizer, Generic[Settings]):
         The state is made or converted if need be, but not kept until `set_state` is called.
         """
         buffers, weight = self.buffers_of(param, settings), local(param)
-        state = self.state.get(param) or buffers.new_state(param)
+        if not (state := self.state.get(param)):
+            self._announce_wider_moments(vars(settings))  # a scheduler may have changed the betas
+            state = buffers.new_state(param)
         job = buffers.job(state, weight, grad)
         if job is None:  # a trainer may have parked the state, or moved its counter to the device
             state = with_counter_on_host(state, weight.device)
