@@ -19,8 +19,8 @@ from dsquant.hf import models
 from dsquant.optim.state import foreign
 
 
-def ours(cls: Any) -> dict[str, Any]:
-    return {f"dsquant {bits}-bit": partial(cls, bits=bits) for bits in (32, 8, 4)}
+def ours(cls: Any, widths: tuple[int, ...] = (32, 8, 4)) -> dict[str, Any]:
+    return {f"dsquant {bits}-bit": partial(cls, bits=bits) for bits in widths}
 
 
 # The first of a family is the exact one.
@@ -37,8 +37,11 @@ FAMILIES = {
         **ours(dsquant.AdEMAMix),
         "bitsandbytes 8-bit": bitsandbytes.optim.AdEMAMix8bit,
     },
-    dsquant.Lion: {**ours(dsquant.Lion), "bitsandbytes 8-bit": bitsandbytes.optim.Lion8bit},
-    dsquant.SGD: ours(dsquant.SGD),
+    dsquant.Lion: {
+        **ours(dsquant.Lion, (32, 8)),
+        "bitsandbytes 8-bit": bitsandbytes.optim.Lion8bit,
+    },
+    dsquant.SGD: ours(dsquant.SGD, (32, 8)),
 }
 
 
