@@ -19,6 +19,10 @@ class LeavesAMark:
         return shutil.copy, (__file__, str(self.path))
 
 
+# How far the next steps may stray from the unconverted run's, by bits. Settling jitters those of 4.
+STRAYING = {32: 0.1, 8: 0.1, 4: 0.75}
+
+
 def convert(source, output, *options):
     """Run `dsquant convert`, and check that it left its input alone."""
     before = fingerprint(source)

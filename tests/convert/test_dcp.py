@@ -12,6 +12,7 @@ import dsquant
 from dsquant import DSQuantError
 from tests.convert import dcp_jobs
 from tests.convert.support import (
+    STRAYING,
     LeavesAMark,
     announced_size,
     assert_moments_close,
@@ -58,9 +59,7 @@ def test_a_fresh_optimizer_loads_the_result(ranks, tmp_path, capsys, case):
     assert [seen["progress"] for seen in resumed] == [seen["progress"] for seen in saved]
     for name, weight in saved[0]["weights"].items():
         move, expected = (run[1]["weights"][name] - weight for run in (resumed, saved))
-        assert (move - expected).norm() <= (
-            0.1 if min(bits, source[1]) > 4 else 0.4
-        ) * expected.norm()
+        assert (move - expected).norm() <= STRAYING[min(bits, source[1])] * expected.norm()
     assert 0 <= announced_size(capsys) - size_of(new) < 250_000
 
 

@@ -8,6 +8,7 @@ import torch
 from dsquant import DSQuantError
 from tests.convert import zero_jobs
 from tests.convert.support import (
+    STRAYING,
     LeavesAMark,
     announced_size,
     assert_moments_close,
@@ -59,7 +60,7 @@ def assert_same_course(resumed, saved, bits):
         )
         for now, later in (resumed, saved)
     ]
-    assert (moves[0] - moves[1]).norm() < {32: 0.1, 8: 0.1, 4: 0.4}[bits] * moves[1].norm()
+    assert (moves[0] - moves[1]).norm() < STRAYING[bits] * moves[1].norm()
 
 
 @pytest.mark.sampled
