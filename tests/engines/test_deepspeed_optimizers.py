@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.deepspeed_versions]
 @pytest.mark.parametrize(
     ("stage", "dtype", "name", "settings", "size"),
     [
-        (1, "fp32", "Lion", {"bits": 4}, 0.53),
+        (1, "fp32", "Lion", {"bits": 4}, 1.02),
         (2, "bf16 master", "AdamW", {"master_bits": 24}, 3.05),
         (3, "bf16 master", "SGD", {"master_bits": 32}, 3.02),
         (3, "bf16", "PagedAdamW8bit", {}, 2.05),

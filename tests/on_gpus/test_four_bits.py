@@ -13,10 +13,10 @@ pytestmark = pytest.mark.sampled
 
 
 def with_loud_columns(linear):
-    """Every 50th column's gradient grows 100,000 times, and the output stays as it is."""
+    """Every 64th column's gradient grows 100,000 times, and the output stays as it is."""
 
     def hook(_, inputs, output):
-        loud = inputs[0] * (torch.arange(inputs[0].shape[-1], device=output.device) % 50 == 0)
+        loud = inputs[0] * (torch.arange(inputs[0].shape[-1], device=output.device) % 64 == 0)
         extra = 1e5 * torch.nn.functional.linear(loud, linear.weight)
         return output + (extra - extra.detach())
 

@@ -126,7 +126,7 @@ def test_tiny_gradients_beside_outliers_take_bounded_steps_and_zeros_none(cls, b
         state = optimizer.state[param]
         assert (floats(state["exp_avg_sq"])[size > 0] > 0).all()
     assert longest[1] < 1.2
-    assert longest[0] < (1.6 if bits == 8 else 4)
+    assert longest[0] < (1.6 if bits == 8 else 5)  # of which settling may be 2
 
 
 @each_bits

@@ -32,7 +32,9 @@ def storages(values):
 
 def live_storages():
     tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
-    return storages(tensors) | storages(t.grad for t in tensors if t.is_leaf)
+    # Asking a view whether it is a leaf can raise, if its base has been changed.
+    leaves = (t for t in tensors if not t._is_view() and t.is_leaf)
+    return storages(tensors) | storages(t.grad for t in leaves)
 
 
 class Peak(TorchDispatchMode):

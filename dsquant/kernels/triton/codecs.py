@@ -159,7 +159,7 @@ def _split(
     upper_low = high - UPPER_OCTAVES * OCTAVE
     saved = (bits >= low) & (bits < high - OCTAVES * OCTAVE)
     spoiled = is_upper & (bits < upper_low)
-    is_split = block_sum(saved.to(tl.int32) - SAVED_PER_SPOILED * spoiled.to(tl.int32), tile) > 0
+    is_split = block_sum(tl.where(spoiled, -SAVED_PER_SPOILED, saved.to(tl.int32)), tile) > 0
 
     raised = tl.maximum(bits, tl.where(is_upper, upper_low, low))
     start = tl.where(is_upper, high - SPLIT_STEPS * OCTAVE, low)
