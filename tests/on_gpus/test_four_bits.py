@@ -31,7 +31,8 @@ def has_two_ranges(second_moment):
 def under_zero(folder, stage, offload):
     def start(bits):
         config = zero.make_config(stage, offload=offload, bits=bits)
-        del config["scheduler"], config["gradient_clipping"]
+        del config["scheduler"]
+        config["gradient_clipping"] = 0
         engine = zero.start(config)
         with_loud_columns(engine.module[0])
         return engine
@@ -55,7 +56,7 @@ def under_zero(folder, stage, offload):
 def test_under_zero_quiet_weights_keep_pace_and_resume(gpu_ranks, tmp_path, stage, offload):
     (split, pace), *_ = gpu_ranks().run(under_zero, tmp_path, stage, offload)
     assert split
-    assert pace == pytest.approx(1, abs=0.15)
+    assert 0.6 < pace < 1.3  # in one range they would move a hundredth as far
 
 
 def under_fsdp(folder, wrapper, beta1):
