@@ -14,7 +14,8 @@ def main() -> None:
     parser = argument_parser(__doc__, steps=500, results="runs/fine-tune")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     args = parser.parse_args()
-    size, device = Size(0, 0, 0, 96, 1, args.steps, 5e-5, 128, evaluations=1), fastest_device()
+    size = Size(0, 0, 0, 96, 1, args.steps, 5e-5, held_out=128, evaluations=1)
+    device = fastest_device()
     tokens = models.token_stream(models.load_tokenizer(args.model), data.python_documentation())
 
     def final_loss(factory: Factory, seed: int) -> float:

@@ -27,8 +27,8 @@ SMALLEST_UNSIGNED = 2.0**-112
 # A 4-bit unsigned block that spans more than `Codec.octaves` has two ranges, with a code for each
 # octave: this many upward from its low end, and this many downward from its high end.
 LOWER_OCTAVES, UPPER_OCTAVES = 11, 2
-# Two ranges raise the values in their gap, whose gradients are the larger and so matter more. They
-# are chosen only if they save more than this many values for each of those.
+# A split saves small values that one range would round far up, and spoils those between its two
+# ranges, whose gradients are larger and matter more. It must save over this many for each spoiled.
 SAVED_PER_SPOILED = 32
 
 

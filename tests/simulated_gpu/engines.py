@@ -77,7 +77,7 @@ def _deepspeed_group(module):
 
 
 def _sharded_tensors(module):
-    """One of which this rank has no rows asks torch.cuda for its device."""
+    """A ShardedTensor with no rows on this rank asks torch.cuda for its device."""
     module.torch = types.SimpleNamespace(**vars(torch) | {"cuda": runtime})
 
 
